@@ -1,0 +1,1 @@
+"""Run a plan of operations: on an OpenCL device, on CPU threads, or in NumPy."""

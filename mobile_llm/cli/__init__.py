@@ -1,0 +1,1 @@
+"""The mobile-llm command: arguments in, text out."""

@@ -1,0 +1,1 @@
+"""Find the OpenCL driver, and describe the GPU, the CPU and the memory."""

@@ -1,0 +1,1 @@
+"""The LLM class and the one token generator under every interface."""

@@ -1,0 +1,1 @@
+"""The OpenCL C that all devices share, and the generic and CPU kernel families."""

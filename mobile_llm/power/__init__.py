@@ -1,0 +1,1 @@
+"""Battery and heat sensors, and the governor that paces a run by them."""

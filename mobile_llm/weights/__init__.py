@@ -1,0 +1,1 @@
+"""GGUF files, their tensor types, and the model store."""
