@@ -1,0 +1,3 @@
+from mobile_llm.cli.main import main
+
+main()

@@ -1,0 +1,172 @@
+"""The flags that commands share, their defaults from config.toml, and the opening of a model.
+
+A command takes `**flags`, and passes them on: `open_llm(model, flags)`, `llm.chat(messages, **sampling(flags))`.
+A flag that is given neither on the command line nor in the file is None, and the engine's default holds.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from mobile_llm.cli import terminal
+from mobile_llm.errors import MobileLLMError
+
+if TYPE_CHECKING:
+    from mobile_llm.engine.llm import LLM
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+class Integer(click.IntRange):
+    name = "integer"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Its name in Python and in config.toml is its key in the tables below."""
+
+    spelling: str
+    type: click.ParamType
+    help: str
+    multiple: bool = False
+
+
+DEVICE = {
+    "device": Flag("--device", click.Choice(["auto", "gpu", "cpu", "numpy"]), "Where to run. Default: the fastest."),
+    "kernels": Flag("--kernels", click.Choice(["adreno", "mali", "generic", "cpu"]), "Force a kernel family."),
+    "context": Flag("--context -c", Integer(min=1), "The most tokens to hold."),
+    "kv": Flag("--kv", click.Choice(["f16", "q8_0", "q4_0"]), "How the KV cache is stored. Default: f16."),
+    "ignore_memory": Flag("--ignore-memory", click.BOOL, "Load a model that seems not to fit."),
+}
+SPECULATION = {
+    "speculate": Flag("--speculate/--no-speculate", click.BOOL, "Draft tokens from the text so far. Default: on."),
+}
+POWER = {
+    "power": Flag("--power", click.Choice(["fast", "balanced", "cool"]), "Speed against heat. Default: balanced."),
+    "max_temp": Flag("--max-temp", Number(min=0, min_open=True), "The battery's temperature limit, in Celsius."),
+    "min_battery": Flag("--min-battery", Number(0, 100), "Stop at this percentage when unplugged."),
+    "max_rate": Flag("--max-rate", Number(min=0, min_open=True), "The most tokens a second."),
+}
+SAMPLING = {
+    "max_tokens": Flag("--max-tokens -n", Integer(min=1), "The longest reply."),
+    "temperature": Flag("--temperature", Number(min=0), "0 always takes the likeliest token."),
+    "top_k": Flag("--top-k", Integer(min=0), "Sample from this many tokens; 0 for all."),
+    "top_p": Flag("--top-p", Number(0, 1), "Sample from this much of the probability."),
+    "min_p": Flag("--min-p", Number(0, 1), "Drop tokens below this share of the likeliest."),
+    "repeat_penalty": Flag("--repeat-penalty", Number(min=0, min_open=True), "Discourage recent tokens; 1 is off."),
+    "presence_penalty": Flag("--presence-penalty", Number(-2, 2), "Discourage tokens already used."),
+    "frequency_penalty": Flag("--frequency-penalty", Number(-2, 2), "Discourage tokens by how often they are used."),
+    "seed": Flag("--seed", Integer(min=0), "Make sampling repeatable."),
+    "stop": Flag("--stop", click.STRING, "End the reply before this text. Repeatable.", multiple=True),
+    "ignore_eos": Flag("--ignore-eos", click.BOOL, "Go on past the model's end of turn."),
+}
+CONVERSATION = {
+    "system": Flag("--system", click.STRING, "The system message."),
+    "think": Flag("--think/--no-think", click.BOOL, "Switch a reasoning model's thinking on or off."),
+}
+WAKE_LOCK = {"wake_lock": Flag("--wake-lock", click.BOOL, "Keep the phone awake until the work ends.")}
+ENGINE = DEVICE | SPECULATION | POWER
+
+
+def with_flags(flags: Mapping[str, Flag]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for name, flag in reversed(list(flags.items())):
+            kind: dict[str, Any] = {"is_flag": True} if flag.type is click.BOOL else {"type": flag.type}
+            function = click.option(
+                *flag.spelling.split(), name, help=flag.help, multiple=flag.multiple, callback=or_setting, **kind
+            )(function)
+        return function
+
+    return decorate
+
+
+device_options = with_flags(DEVICE)
+engine_options = with_flags(ENGINE)  # the device, speculation and power
+sampling_options = with_flags(SAMPLING)
+conversation_options = with_flags(CONVERSATION)
+wake_lock_option = with_flags(WAKE_LOCK)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def or_setting(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
+    """The value from the command line, or else from config.toml, or else None."""
+    assert param.name
+    if ctx.get_parameter_source(param.name) is ParameterSource.COMMANDLINE:
+        return value
+    if "settings" not in ctx.meta:
+        ctx.meta["settings"] = read_settings()
+    return ctx.meta["settings"].get(param.name)
+
+
+def read_settings() -> dict[str, Any]:
+    import tomllib
+
+    from mobile_llm.storage import config_dir
+
+    path = config_dir() / "config.toml"
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+        return dict(checked_setting(key, value) for key, value in table.items())
+    except FileNotFoundError:
+        return {}
+    except UnicodeDecodeError:
+        raise MobileLLMError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise MobileLLMError(f"{path}: {str(error).rstrip('.')}.\nCorrect the file, or delete it.") from None
+
+
+def checked_setting(key: str, value: object) -> tuple[str, Any]:
+    known = ENGINE | SAMPLING | CONVERSATION | WAKE_LOCK | {"model": Flag("", click.STRING, "")}
+    name = key.replace("-", "_")
+    if name not in known:
+        import difflib
+
+        if isinstance(value, dict):
+            raise ValueError(f"settings stand at the top of the file, not under [{key}]")
+        close = difflib.get_close_matches(name.lower(), known, n=1)
+        raise ValueError(f"unknown setting {key!r}" + (f" (did you mean {close[0]!r}?)" if close else ""))
+    flag = known[name]
+    kinds: dict[str, tuple[str, list[type]]] = {
+        "boolean": ("true or false", [bool]),
+        "integer": ("a whole number", [int]),
+        "number": ("a number", [int, float]),
+    }
+    wanted, types = kinds.get(flag.type.name, ("text in quotes", [str]))
+    items = value if flag.multiple and isinstance(value, list) else [value]
+    if any(type(item) not in types for item in items):
+        raise ValueError(f"{key} must be {wanted}, not {value!r}")
+    try:
+        items = [flag.type.convert(item, None, None) for item in items]
+    except click.BadParameter as error:
+        raise ValueError(f"{key}: {error.message}") from None
+    return name, tuple(items) if flag.multiple else items[0]
+
+
+def given(flags: Mapping[str, Any], names: Mapping[str, Flag]) -> dict[str, Any]:
+    return {name: flags[name] for name in names if flags.get(name) is not None}
+
+
+def sampling(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments for `llm.chat` and `llm.generate`."""
+    return given(flags, SAMPLING)
+
+
+def open_llm(model: str, flags: Mapping[str, Any], notify: Callable[[str], None] = terminal.notify) -> "LLM":
+    """Load a model, with notices and progress on stderr. Flags that are not the engine's are passed over."""
+    from mobile_llm.engine.llm import LLM
+
+    return LLM(model, **given(flags, ENGINE), notify=notify, progress=terminal.progress)

@@ -1,0 +1,92 @@
+"""Printing that is safe for untrusted text, and the progress bar."""
+
+import json
+import re
+import shutil
+import sys
+import time
+from typing import TextIO
+
+# Every escape sequence needs ESC or a C1 control. With those gone the rest is plain text, however it is split up.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
+ERASE_LINE = "\r\x1b[K"
+
+
+def clean(text: str) -> str:
+    """The text without control characters, but for newlines and tabs."""
+    return CONTROLS.sub("", text)
+
+
+def write(text: str, stream: TextIO | None = None) -> None:
+    """Print text at once, to stdout by default, with no newline added."""
+    stream = stream or sys.stdout
+    progress.clear()
+    stream.write(clean(text))
+    stream.flush()
+
+
+def echo(text: str = "") -> None:
+    """Print a line to stdout."""
+    write(text + "\n")
+
+
+def echo_json(value: object) -> None:
+    """Print a line of JSON to stdout. Control characters are kept, as escapes."""
+    echo(CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False)))
+
+
+def notify(text: str) -> None:
+    """Print a line to stderr."""
+    write(text + "\n", sys.stderr)
+
+
+def describe(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+class ProgressBar:
+    """`progress(label, done, total)` draws one line on stderr, if that is a terminal and the job is not a quick one."""
+
+    DELAY = 0.3
+    INTERVAL = 0.1
+
+    def __init__(self) -> None:
+        self.label: str | None = None
+        self.due = 0.0
+        self.visible = False
+
+    def __call__(self, label: str, done: int, total: int | None) -> None:
+        now = time.monotonic()
+        if label != self.label:
+            self.label, self.due = label, now + self.DELAY
+        if total and done >= total:
+            self.label = None
+            self.clear()
+        elif now >= self.due and sys.stderr.isatty():
+            self.due, self.visible = now + self.INTERVAL, True
+            sys.stderr.write(ERASE_LINE + bar(label, done, total, shutil.get_terminal_size().columns - 1))
+            sys.stderr.flush()
+
+    def clear(self) -> None:
+        if self.visible:
+            self.visible = False
+            sys.stderr.write(ERASE_LINE)
+            sys.stderr.flush()
+
+
+def bar(label: str, done: int, total: int | None, width: int) -> str:
+    """At most `width` characters. Counts in the millions are bytes."""
+    label = " ".join(clean(label).split())[: width // 2]
+    if not total:
+        return f"{label} {size(done) if done >= 1e6 else done}"[:width]
+    figure = f"{done * 100 // total}% of {size(total)}" if total >= 1e7 else f"{done}/{total}"
+    cells = max(0, min(30, width - len(label) - len(figure) - 2))
+    return f"{label} {('━' * (cells * done // total)).ljust(cells, '─')} {figure}"[:width]
+
+
+progress = ProgressBar()

@@ -1,0 +1,160 @@
+"""Saved chats: one readable JSON file each, shared by the terminal and the server's page.
+
+Format 1 is `{"format": 1, "model": NAME, "messages": [{"role": ..., "content": ...}, ...]}`. A message may carry more
+keys, such as "thinking"; they are kept.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.storage import data_dir, replacing
+
+FORMAT = 1
+ID = re.compile(r"\w[\w-]{0,63}")
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def new_id() -> str:
+    return time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
+
+
+@dataclass
+class Chat:
+    model: str
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    id: str = field(default_factory=new_id)
+    revision: str | None = None  # a digest of the file as it was last read or written here
+
+    @property
+    def title(self) -> str:
+        """The start of the first question."""
+        first = next((message["content"] for message in self.messages if message["role"] == "user"), "")
+        return " ".join(first[:400].split())[:80]
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    updated: float  # seconds since 1970
+    title: str = ""
+    model: str = ""
+    turns: int = 0
+    error: str | None = None  # why the file does not open
+
+
+def folder() -> Path:
+    return data_dir() / "chats"
+
+
+def path_of(chat_id: str) -> Path:
+    if not ID.fullmatch(chat_id):
+        raise MobileLLMError(f"{chat_id[:70]!r} is not the id of a chat. Type /chats in a chat to list them.")
+    return folder() / f"{chat_id}.json"
+
+
+def encode(chat: Chat) -> bytes:
+    record = {"format": FORMAT, "model": chat.model, "messages": chat.messages}
+    # Half a surrogate pair has no UTF-8 form; backslashreplace writes it as JSON's own escape.
+    return (json.dumps(record, ensure_ascii=False, indent=1) + "\n").encode(errors="backslashreplace")
+
+
+def save(chat: Chat) -> None:
+    """Write the chat whole or not at all.
+
+    If its file was changed from elsewhere since `chat.revision`, both versions are kept: this one gets a new `chat.id`.
+    """
+    if not well_formed(chat.model, chat.messages):
+        raise MobileLLMError("A chat needs a model's name, and messages that each have a role and text.")
+    data, chat_id = encode(chat), chat.id
+    try:
+        with locked() as directory:
+            path = path_of(chat_id)
+            if path.exists() and digest(path.read_bytes()) not in (chat.revision, digest(data)):
+                chat_id = new_id()
+            with replacing(path_of(chat_id)) as file:
+                file.write(data)
+            chat.id, chat.revision = chat_id, digest(data)
+            os.fsync(directory)  # the new name must outlive a flat battery too
+    except OSError as error:
+        raise MobileLLMError(f"The chat is not saved: {error.strerror}. Make room in {folder()}.") from None
+
+
+def load(chat_id: str) -> Chat:
+    path = path_of(chat_id)
+    try:
+        data = path.read_bytes()
+        record = json.loads(data.decode("utf-8-sig"))
+    except FileNotFoundError:
+        raise MobileLLMError(f"There is no saved chat {chat_id}. Type /chats in a chat to list them.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise MobileLLMError(f"{path} cannot be read: {error}. Repair or delete it.") from None
+    version = record.get("format") if isinstance(record, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise MobileLLMError(f"{path} is from a newer release (format {version}). Upgrade mobile-llm.")
+    if version != FORMAT or not well_formed(record.get("model"), record.get("messages")):
+        raise MobileLLMError(f"{path} is not a saved chat. Repair or delete it.")
+    return Chat(record["model"], record["messages"], chat_id, digest(data))
+
+
+def delete(chat_id: str) -> None:
+    with locked():
+        path_of(chat_id).unlink(missing_ok=True)
+
+
+def recent(limit: int | None = 20, offset: int = 0) -> list[Summary]:
+    """The newest chats first. Only those returned are opened, and one that does not open is listed with its error."""
+    found = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder()) as entries:
+        for entry in entries:
+            if entry.name.endswith(".json") and ID.fullmatch(entry.name[:-5]):
+                with contextlib.suppress(OSError):  # deleted meanwhile
+                    found.append((entry.stat().st_mtime, entry.name[:-5]))
+    return [summarise(chat_id, updated) for updated, chat_id in sorted(found, reverse=True)[offset:][:limit]]
+
+
+def summarise(chat_id: str, updated: float) -> Summary:
+    try:
+        chat = load(chat_id)
+    except MobileLLMError as error:
+        return Summary(chat_id, updated, error=str(error))
+    return Summary(chat_id, updated, chat.title, chat.model, sum(each["role"] == "user" for each in chat.messages))
+
+
+def well_formed(model: object, messages: object) -> bool:
+    return (
+        isinstance(model, str)
+        and isinstance(messages, list)
+        and all(
+            isinstance(each, dict)
+            and each.get("role") in ROLES
+            and isinstance(each.get("content"), str)
+            and isinstance(each.get("thinking", ""), str)
+            for each in messages
+        )
+    )
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[int]:
+    """The folder's descriptor, held against every other writer. The lock ends with the process."""
+    folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    directory = os.open(folder(), os.O_RDONLY)
+    try:
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        yield directory
+    finally:
+        os.close(directory)
