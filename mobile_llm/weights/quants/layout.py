@@ -1,0 +1,97 @@
+"""The one layout in which every kernel family reads a matrix.
+
+A matrix is uint32 [tile, step, word, row of the tile], so one vector load takes the same word of neighbouring rows.
+A step is 8 floats, or the GGUF blocks whose half-precision scales fill a word: two, or one with sub-scales.
+
+    no sub-scales    d | d' << 16,  [m | m' << 16],  quants
+    sub-scales       d | m << 16,  slots (a word holds as many as fit whole; they follow d where m is absent),  quants
+
+The quants of each 32 weights are planes. A plane of b bits is b words; word j of the 8 words of byte-sized quants
+is in its word j * b / 8, shifted up by j * b % 8.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from mobile_llm.weights.quants.types import EVERY_BYTE, FLOATS, QUANTS, WIDER, Blocks, Quant, Words
+
+BLOCK = 32  # weights that meet one block of int8 activations
+
+
+@dataclass(frozen=True)
+class Layout:
+    type: Type
+    quant: Quant | None  # None for floats
+    step: int  # weights
+    words: int  # in a step
+    header: int = 0  # words before the quants
+    first_slot: int = 0
+
+    def steps(self, cols: int) -> int:
+        return -(-cols // self.step)
+
+    def row_bytes(self, cols: int) -> int:
+        return self.steps(cols) * self.words * 4
+
+    def pack(self, raw: NDArray[np.uint8], tile: int) -> Words:
+        """[rows, row_bytes] of a file as [tile, step, word, row]. What is padded weighs zero."""
+        weights, size = GGML_QUANT_SIZES[self.type]
+        step_bytes = self.step // weights * size
+        padding = (0, -len(raw) % tile), (0, -raw.shape[1] % step_bytes)
+        raw = np.pad(raw, padding) if padding != ((0, 0), (0, 0)) else raw
+        steps = raw.reshape(-1, step_bytes)
+        if self.quant is None:
+            words = steps.view(np.uint32).T
+        else:
+            blocks = [Blocks(steps[:, start : start + size]) for start in range(0, step_bytes, size)]
+            quants = [_planes(self.quant, self.quant.quants(block)) for block in blocks]
+            words = np.concatenate([self._header(self.quant, blocks), *quants])
+        return np.ascontiguousarray(words.reshape(self.words, len(raw) // tile, tile, -1).transpose(1, 3, 0, 2))
+
+    def _header(self, quant: Quant, blocks: list[Blocks]) -> Words:
+        offsets = [offset for offset in (quant.d, quant.m) if offset is not None]
+        header = np.zeros((self.header, len(blocks[0].raw)), np.uint32)
+        for i, half in enumerate(block.half(offset) for offset in offsets for block in blocks):
+            header[i // 2] |= half << 16 * (i % 2)
+        if quant.slots:
+            for i, slot in enumerate(quant.slots(blocks[0]), self.first_slot):
+                word, place = divmod(i, 32 // quant.slot_bits)
+                header[word] |= slot << place * quant.slot_bits
+        return header
+
+
+def _planes(quant: Quant, quants: Words) -> Words:
+    count = quants.shape[-1]
+    planes = []
+    for bits, lowest in quant.planes:
+        whole = quant.planes == ((bits, 0),)
+        parts = quants if whole else quants >> lowest & ((1 << bits) - 1) * EVERY_BYTE
+        parts = parts.reshape(-1, bits, 8 // bits, count)
+        plane = parts[:, :, 0]
+        for i in range(1, 8 // bits):
+            plane = plane | parts[:, :, i] << i * bits
+        planes.append(plane)
+    return (planes[0] if len(planes) == 1 else np.concatenate(planes, axis=1)).reshape(-1, count)
+
+
+@cache
+def layout_of(type: Type) -> Layout:
+    """How tensors of this type are held. Its `.type` is a wider one where the kernels lack the type itself."""
+    weights, size = GGML_QUANT_SIZES[type]
+    if type in FLOATS:
+        return Layout(type, None, step=8, words=2 * size)
+    if type not in QUANTS:
+        return layout_of(WIDER)
+    quant = QUANTS[type]
+    halves = 1 if quant.m is None else 2
+    step, header, first_slot = 2 * weights, halves, 0
+    if quant.slots:
+        step, first_slot = weights, -(-16 * halves // quant.slot_bits)
+        header = -(-(first_slot + weights // quant.group) // (32 // quant.slot_bits))
+    words = header + step // BLOCK * sum(bits for bits, _ in quant.planes)
+    return Layout(type, quant, step, words, header, first_slot)
