@@ -1,0 +1,52 @@
+"""The processor's instruction sets and cores, from the kernel: PoCL names a newer CPU after an older one."""
+
+import functools
+import os
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+CPUINFO = Path("/proc/cpuinfo")
+CORES = Path("/sys/devices/system/cpu")
+
+# The kernel's name for each feature that matters here, and ours.
+FEATURES = {
+    **{name: name for name in ("ssse3", "avx", "avx2", "fma", "f16c", "avx_vnni")},
+    **{name: name for name in ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")},
+    **{name: name for name in ("neon", "i8mm", "bf16", "sve", "sve2")},
+    "asimd": "neon",
+    "asimddp": "dotprod",
+    "asimdhp": "fp16",
+}
+
+
+class Core(NamedTuple):
+    number: int  # as the affinity mask counts
+    top_khz: int  # 0 where the kernel does not say
+
+
+@functools.cache
+def features() -> frozenset[str]:
+    """The values of FEATURES that every core has. A thread may move, and some chips mix unlike cores."""
+    try:
+        lines = CPUINFO.read_text().splitlines()
+    except OSError:
+        lines = []
+    fields = (line.partition(":") for line in lines)
+    cores = [set(flags.split()) for label, _, flags in fields if label.strip() in ("flags", "Features")]
+    if not cores:
+        return frozenset({"neon"} if platform.machine() in ("aarch64", "arm64") else ())
+    return frozenset(FEATURES[flag] for flag in set.intersection(*cores) if flag in FEATURES)
+
+
+def usable_cores() -> list[Core]:
+    """The cores that this process may use now, fastest first. Android takes the big ones from a background app."""
+    numbers = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return sorted((Core(number, _top_khz(number)) for number in numbers), key=lambda c: (-c.top_khz, c.number))
+
+
+def _top_khz(number: int) -> int:
+    try:
+        return int((CORES / f"cpu{number}/cpufreq/cpuinfo_max_freq").read_text())
+    except (OSError, ValueError):
+        return 0
