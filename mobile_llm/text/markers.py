@@ -1,0 +1,33 @@
+"""Finding markers in text that arrives in pieces, and the markers that frame a model's thinking."""
+
+import re
+from collections.abc import Iterable
+
+THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}  # opening: closing
+
+
+def open_thinking(prompt: str) -> str | None:
+    """The closing marker, if the prompt ends by opening a thinking block."""
+    return next((closing for opening, closing in THINKING.items() if prompt.rstrip().endswith(opening)), None)
+
+
+class Scanner:
+    """Passes text through, holding back only an end that may be the beginning of a marker."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self._markers = sorted(filter(None, markers), key=len, reverse=True)
+        self._whole = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
+        self._firsts = {marker[0] for marker in self._markers}
+        self._held = ""
+
+    def feed(self, text: str, last: bool = False) -> tuple[str, str | None, str]:
+        """Returns (the text before a marker, the marker or None, the text after it)."""
+        text, self._held = self._held + text, ""
+        if match := self._whole.search(text):
+            return text[: match.start()], match[0], text[match.end() :]
+        if not last:
+            for at, character in enumerate(text):
+                if character in self._firsts and any(marker.startswith(text[at:]) for marker in self._markers):
+                    text, self._held = text[:at], text[at:]
+                    break
+        return text, None, ""

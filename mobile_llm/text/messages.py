@@ -1,0 +1,108 @@
+"""Checks messages and tools in OpenAI's shape, and puts them in the shape that chat templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mobile_llm.errors import MobileLLMError
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+MAX_DEPTH = 64
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def clean_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Copies in which content is a string and the arguments of calls are objects."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise MobileLLMError('There are no messages. Pass a list such as [{"role": "user", "content": "Hi"}].')
+    return [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def clean_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
+    if tools is None:
+        return []
+    if not isinstance(tools, list | tuple):
+        raise MobileLLMError("tools is not a list. Pass a list of function declarations.")
+    cleaned = []
+    for index, tool in enumerate(tools):
+        function = _function_of(tool, f"tools[{index}]")
+        if not isinstance(function.get("parameters") or {}, Mapping):
+            raise MobileLLMError(f"The parameters of tools[{index}] are not an object. Pass a JSON schema.")
+        declared = tool if "function" in tool else {"type": "function", "function": function}
+        cleaned.append(_json_value(declared, f"tools[{index}]"))
+    return cleaned
+
+
+def _clean_message(message: Any, where: str) -> Message:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str) or role not in _ROLES:
+        raise MobileLLMError(f"{where} has no known role. Give it a role among: {', '.join(_ROLES)}.")
+    if message.get("content") is None and role != "assistant":
+        raise MobileLLMError(f'{where} has no content. Give it a "content" string.')
+    cleaned: Message = {"role": _ROLES[role], "content": _text(message.get("content"), f"{where}.content")}
+    for key in ("name", "tool_call_id"):
+        if message.get(key) is not None:
+            cleaned[key] = _text(message[key], f"{where}.{key}")
+    if role != "assistant":
+        return cleaned
+    if thinking := message.get("reasoning_content") or message.get("thinking"):  # templates read one or the other
+        cleaned["reasoning_content"] = cleaned["thinking"] = _text(thinking, f"{where}.reasoning_content")
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise MobileLLMError(f"{where}.tool_calls is not a list. Pass a list of calls.")
+        cleaned["tool_calls"] = [_clean_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return cleaned
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise MobileLLMError(f"{where} is not text. Pass a string, or a list of text parts.")
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise MobileLLMError(
+                f"{where} has a part of type {str(kind)[:40]!r}, and only text is supported.\n"
+                'Pass parts such as {"type": "text", "text": "Hi"}.'
+            )
+    return "".join(part["text"] for part in content)
+
+
+def _clean_call(call: Any, where: str) -> dict[str, Any]:
+    function = _function_of(call, where)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, Mapping):
+        raise MobileLLMError(f"The arguments of {where} are not a JSON object. Send the call back as it was received.")
+    cleaned = {"type": "function", "function": {"name": function["name"], "arguments": _json_value(arguments, where)}}
+    return cleaned if call.get("id") is None else {"id": _text(call["id"], f"{where}.id"), **cleaned}
+
+
+def _function_of(entry: Any, where: str) -> Mapping[str, Any]:
+    is_function = isinstance(entry, Mapping) and entry.get("type", "function") == "function"
+    function = entry.get("function", entry) if is_function else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise MobileLLMError(
+            f'{where} is not a function with a name. Pass {{"type": "function", "function": {{"name": ...}}}}.'
+        )
+    return function
+
+
+def _json_value(value: Any, where: str, depth: int = 0) -> Any:
+    """A copy made of JSON's types alone: a template can reach nothing else."""
+    if depth > MAX_DEPTH:
+        raise MobileLLMError(f"{where} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    if isinstance(value, Mapping):
+        return {str(key): _json_value(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_value(item, where, depth + 1) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise MobileLLMError(f"{where} holds a {type(value).__name__}, which is not JSON. Use only JSON's types.")

@@ -1,0 +1,185 @@
+"""The tokenizer that a GGUF file describes."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.text.added_tokens import AddedTokens
+from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece
+from mobile_llm.text.words import word_rule
+from mobile_llm.weights.gguf_file import GGUFFile
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
+
+# A file names one end token, but a model may close its turn with any of these. Gemma 4 hands over to a tool with
+# <|tool_response>. Some converters left them as ordinary tokens.
+_END_OF_TURN = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Text to token ids and back."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        model = file.get("tokenizer.ggml.model", str)
+        if model not in ("gpt2", "llama", "gemma4"):
+            raise MobileLLMError(
+                f"The tokenizer {model[:60]!r} (tokenizer.ggml.model) is not supported.\n"
+                "Use a model whose tokenizer is gpt2, llama or gemma4."
+            )
+        self._tokens = _strings(file, "tokenizer.ggml.tokens")
+        types = self._per_token(file, "tokenizer.ggml.token_type", NORMAL)
+        ids = dict(zip(self._tokens, range(len(self)), strict=True))
+        self.bos = self._named_id(file, "bos", ids.get("<s>") if model == "llama" else None)
+        self.eos = self._named_id(file, "eos", ids.get("</s>") if model == "llama" else None)
+        self.end_tokens = self._find_end_tokens(file, ids, types)
+        suppressed = file.get("tokenizer.ggml.suppress_tokens", np.ndarray, np.empty(0)).tolist()
+        self.suppressed = frozenset(int(token) for token in suppressed if 0 <= token < len(self))
+
+        framing = [*self.end_tokens, self.bos, ids.get("<start_of_turn>")]
+        types[[token for token in framing if token is not None and len(self._tokens[token]) > 1]] = CONTROL
+        self._types: list[int] = types.tolist()
+        self.control = self._of_type(types, CONTROL, UNKNOWN)
+        self.user_defined = self._of_type(types, USER_DEFINED)
+        for text in (*self.control, *self._of_type(types, UNUSED)):
+            ids.pop(text, None)
+        self._in_text = AddedTokens(self.user_defined)
+        self._in_markup = AddedTokens(self.user_defined | self.control)
+
+        self._encoder: Encoder
+        add_bos = True
+        if model == "gpt2":
+            rule = word_rule(file.get("tokenizer.ggml.pre", str, "default"))
+            self._encoder, add_bos = ByteLevel(ids, _merge_ranks(file), rule), rule.add_bos
+        elif model == "gemma4":
+            self._encoder = Gemma4(ids, _merge_ranks(file))
+        else:
+            ranks = (-self._per_token(file, "tokenizer.ggml.scores", 0.0)).tolist()
+            self._encoder = SentencePiece(ids, {text: ranks[i] for text, i in ids.items() if self._types[i] != BYTE})
+        # Early Gemma 4 files say that they need no BOS, and give nonsense without one.
+        self.add_bos = model == "gemma4" or file.get("tokenizer.ggml.add_bos_token", bool, add_bos)
+        self.add_space_prefix = model == "llama" and file.get("tokenizer.ggml.add_space_prefix", bool, True)
+        # Phi-3's turn markers swallow the white space after them, which GGUF has no field for.
+        self._swallow_space: set[int] = set()
+        if model == "llama" and file.get("general.architecture", str, "") == "phi3":
+            kept = ("<unk>", "<s>", "<|endoftext|>")
+            self._swallow_space = {token for text, token in self._in_markup.ids.items() if text not in kept}
+
+    @classmethod
+    def from_gguf(cls, path: str | Path) -> "Tokenizer":
+        file = GGUFFile(path)
+        try:
+            return cls(file)
+        finally:
+            file.close()
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """The ids of `text`, with no BOS. Only with `special` does the spelling of a control token become one."""
+        if not isinstance(text, str):
+            raise MobileLLMError(f"Only text can be tokenized, not {type(text).__name__}. Pass a str.")
+        return self.encode_parts((self._in_markup if special else self._in_text).split(text))
+
+    def encode_prompt(self, text: str, special: bool = True) -> list[int]:
+        return self.with_bos(self.encode(text, special))
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """Ids pass through; the text between them is encoded with no search for added tokens."""
+        ids: list[int] = []
+        for part in parts:
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            text = part.lstrip(" \t\n\r\v\f") if ids and ids[-1] in self._swallow_space else part
+            if text:
+                ids += self._encoder.encode(" " * self.add_space_prefix + _SURROGATE.sub("\ufffd", text))
+        return ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Begins a prompt with one BOS, if the model expects it."""
+        return [self.bos, *ids] if self.add_bos and self.bos is not None and ids[:1] != [self.bos] else ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The inverse of `encode`: control tokens are spelled out."""
+        pieces = []
+        prefixed = self.add_space_prefix
+        for token in ids:
+            if not 0 <= token < len(self):
+                raise MobileLLMError(f"The token id {token} is outside the vocabulary. Use 0 to {len(self) - 1}.")
+            added = self._types[token] in (CONTROL, UNKNOWN, USER_DEFINED)
+            piece = self.piece(token) or (self._tokens[token].encode() if added else b"")
+            pieces.append(piece.removeprefix(b" ") if prefixed and not added else piece)
+            prefixed = added and self.add_space_prefix
+        return b"".join(pieces).decode(errors="replace")
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds to a reply: none for control tokens and for the rows that pad a model's head."""
+        kind = self._types[token] if token < len(self._types) else UNUSED
+        if kind in (CONTROL, UNKNOWN, UNUSED):
+            return b""
+        text = self._tokens[token]
+        if kind == BYTE and (match := _BYTE_TOKEN.fullmatch(text)):
+            return bytes.fromhex(match[1])
+        if kind == USER_DEFINED and isinstance(self._encoder, ByteLevel):
+            return text.encode()
+        return self._encoder.spell(text)
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """The `piece` of every token."""
+        return list(map(self.piece, range(len(self))))
+
+    def _per_token(self, file: GGUFFile, key: str, default: float) -> np.ndarray:
+        values = file.get(key, np.ndarray, np.full(len(self), default))
+        if values.shape != (len(self),):
+            raise MobileLLMError(f"{key} has {values.size} entries for {len(self)} tokens. Download the file again.")
+        return values.astype(type(default))
+
+    def _named_id(self, file: GGUFFile, name: str, default: int | None = None) -> int | None:
+        key = f"tokenizer.ggml.{name}_token_id"
+        if key not in file.metadata:
+            return default
+        token = file.get(key, int)
+        if not 0 <= token < len(self):
+            raise MobileLLMError(f"{key} is {token}, but there are {len(self)} tokens. Download the file again.")
+        return token
+
+    def _find_end_tokens(self, file: GGUFFile, ids: dict[str, int], types: np.ndarray) -> frozenset[int]:
+        found = [self.eos, self._named_id(file, "eot"), self._named_id(file, "eom"), *map(ids.get, _END_OF_TURN)]
+        if "<s>" in ids and types[ids["<s>"]] == CONTROL:  # in Gemma and Qwen, <s> and </s> are just HTML
+            found.append(ids.get("</s>"))
+        return frozenset(token for token in found if token is not None)
+
+    def _of_type(self, types: np.ndarray, *kinds: int) -> dict[str, int]:
+        return {self._tokens[token]: token for kind in kinds for token in np.flatnonzero(types == kind).tolist()}
+
+
+def _strings(file: GGUFFile, key: str) -> list[str]:
+    values = file.get(key, list)
+    if values and not isinstance(values[0], str):
+        raise MobileLLMError(f"{key} is not a list of strings. Download the file again.")
+    return values
+
+
+def _merge_ranks(file: GGUFFile) -> dict[str, float]:
+    merges = _strings(file, "tokenizer.ggml.merges")
+    return dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))  # the first of two equal ones counts
