@@ -5,7 +5,7 @@ A flag that is given neither on the command line nor in the file is None, and th
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -102,10 +102,14 @@ wake_lock_option = with_flags(WAKE_LOCK)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def on_command_line(ctx: click.Context, name: str) -> bool:
+    return ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def or_setting(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
     """The value from the command line, or else from config.toml, or else None."""
     assert param.name
-    if ctx.get_parameter_source(param.name) is ParameterSource.COMMANDLINE:
+    if on_command_line(ctx, param.name):
         return value
     if "settings" not in ctx.meta:
         ctx.meta["settings"] = read_settings()
@@ -156,7 +160,7 @@ def checked_setting(key: str, value: object) -> tuple[str, Any]:
     return name, tuple(items) if flag.multiple else items[0]
 
 
-def given(flags: Mapping[str, Any], names: Mapping[str, Flag]) -> dict[str, Any]:
+def given(flags: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: flags[name] for name in names if flags.get(name) is not None}
 
 

@@ -1,6 +1,7 @@
 """Printing that is safe for untrusted text, and the progress bar."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -15,6 +16,23 @@ ERASE_LINE = "\r\x1b[K"
 def clean(text: str) -> str:
     """The text without control characters, but for newlines and tabs."""
     return CONTROLS.sub("", text)
+
+
+def is_screen(stream: TextIO) -> bool:
+    """Whether styles and cursor movements work there."""
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def in_foreground() -> bool:
+    """A background job that changes the terminal's settings is stopped for it."""
+    try:
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def write(text: str, stream: TextIO | None = None) -> None:
@@ -67,7 +85,7 @@ class ProgressBar:
         if total and done >= total:
             self.label = None
             self.clear()
-        elif now >= self.due and sys.stderr.isatty():
+        elif now >= self.due and is_screen(sys.stderr):
             self.due, self.visible = now + self.INTERVAL, True
             sys.stderr.write(ERASE_LINE + bar(label, done, total, shutil.get_terminal_size().columns - 1))
             sys.stderr.flush()

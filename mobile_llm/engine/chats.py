@@ -1,7 +1,7 @@
 """Saved chats: one readable JSON file each, shared by the terminal and the server's page.
 
 Format 1 is `{"format": 1, "model": NAME, "messages": [{"role": ..., "content": ...}, ...]}`. A message may carry more
-keys, such as "thinking"; they are kept.
+keys, such as "reasoning_content"; they are kept.
 """
 
 import contextlib
@@ -138,7 +138,7 @@ def well_formed(model: object, messages: object) -> bool:
             isinstance(each, dict)
             and each.get("role") in ROLES
             and isinstance(each.get("content"), str)
-            and isinstance(each.get("thinking", ""), str)
+            and isinstance(each.get("reasoning_content", ""), str)
             for each in messages
         )
     )

@@ -1,0 +1,120 @@
+import errno
+import os
+import threading
+
+import pytest
+
+from mobile_llm.engine import chats
+from mobile_llm.errors import MobileLLMError
+
+FORMAT_1 = """{
+ "format": 1,
+ "model": "smollm2-135m",
+ "messages": [
+  {"role": "system", "content": "Be brief."},
+  {"role": "user", "content": "Où est\\nParis ?"},
+  {"role": "assistant", "content": "En France.", "reasoning_content": "Easy."}
+ ]
+}
+"""
+
+
+def chat_of(question):
+    return chats.Chat("tiny", [{"role": "user", "content": question}, {"role": "assistant", "content": "ok"}])
+
+
+def put(name, data):
+    chats.folder().mkdir(parents=True, exist_ok=True)
+    chats.path_of(name).write_bytes(data)
+
+
+@pytest.mark.parametrize("data", [FORMAT_1.encode(), FORMAT_1.replace("\n", "\r\n").encode("utf-8-sig")])
+def test_format_1_opens_whole(data):
+    put("old", data)
+    chat = chats.load("old")
+    assert (chat.model, chat.title) == ("smollm2-135m", "Où est Paris ?")
+    assert chat.messages == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Où est\nParis ?"},
+        {"role": "assistant", "content": "En France.", "reasoning_content": "Easy."},
+    ]
+
+
+def test_files_are_readable_private_and_exact():
+    chat = chat_of("你好 \udc80 \x1b")
+    chats.save(chat)
+    assert chats.load(chat.id) == chat
+    assert "你好" in chats.path_of(chat.id).read_text()
+    assert chats.path_of(chat.id).stat().st_mode & 0o777 == 0o600
+    assert chats.folder().stat().st_mode & 0o777 == 0o700
+
+
+def test_writers_of_one_transcript_all_keep_their_turns():
+    first = chat_of("start")
+    chats.save(first)
+    copies = [chats.load(first.id) for _ in range(6)]
+
+    def go_on(chat, name):
+        for turn in range(3):
+            chat.messages.append({"role": "user", "content": f"{name}.{turn}"})
+            chats.save(chat)
+
+    threads = [threading.Thread(target=go_on, args=(chat, name)) for name, chat in enumerate(copies)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    found = sorted([each["content"] for each in chats.load(summary.id).messages] for summary in chats.recent())
+    assert found == [["start", "ok", f"{name}.0", f"{name}.1", f"{name}.2"] for name in range(6)]
+
+
+def test_a_full_disk_leaves_the_old_file(monkeypatch):
+    chat = chat_of("one")
+    chats.save(chat)
+    chat.messages.append({"role": "user", "content": "two"})
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(MobileLLMError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        chats.save(chat)
+    assert len(chats.load(chat.id).messages) == 2
+    chats.save(chat)
+    assert os.listdir(chats.folder()) == [f"{chat.id}.json"]
+    assert len(chats.load(chat.id).messages) == 3
+
+
+@pytest.mark.parametrize(
+    "data, cause",
+    [
+        (b"", "cannot be read"),
+        (b"\xff\xfe", "cannot be read"),
+        (b"[" * 100_000, "cannot be read"),
+        (b"[]", "not a saved chat"),
+        (b'{"format": 1, "model": "m", "messages": [{"role": "user"}]}', "not a saved chat"),
+        (b'{"format": 2}', "newer release"),
+    ],
+    ids=range(6),
+)
+def test_a_damaged_file_hides_no_other(data, cause):
+    chats.save(chat_of("fine"))
+    put("bad", data)
+    found = {summary.id: summary for summary in chats.recent()}
+    assert cause in found.pop("bad").error
+    assert [(summary.title, summary.turns) for summary in found.values()] == [("fine", 1)]
+
+
+def test_listing_opens_only_the_page_asked_for(monkeypatch):
+    for number in range(100):
+        put(f"c{number}", FORMAT_1.encode())
+        os.utime(chats.path_of(f"c{number}"), (number, number))
+    opened, load = [], chats.load
+    monkeypatch.setattr(chats, "load", lambda name: opened.append(name) or load(name))
+    assert [summary.id for summary in chats.recent(3, offset=2)] == opened == ["c97", "c96", "c95"]
+
+
+@pytest.mark.parametrize("name", ["../x", "", ".", "a/b", "a\n"])
+def test_an_id_cannot_leave_the_folder(name):
+    with pytest.raises(MobileLLMError, match="not the id"):
+        chats.load(name)
