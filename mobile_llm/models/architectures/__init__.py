@@ -1,0 +1,1 @@
+"""One file for each value of `general.architecture`, named after it, with `build(model: Source) -> Plan`."""

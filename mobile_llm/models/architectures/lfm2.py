@@ -1,0 +1,20 @@
+"""LFM2 and LFM2.5: gated short convolutions, with attention only in the layers that have KV heads."""
+
+from mobile_llm.backends.ops import Conv, Gate, Op, Plan
+from mobile_llm.models.layers import attention, decoder, linear, qk_norms
+from mobile_llm.models.rope import read_rope
+from mobile_llm.models.source import MAX_TAPS, Block, Source
+
+
+def build(model: Source) -> Plan:
+    rope, taps = read_rope(model, neox=True), model.count("shortconv.l_cache", least=2, most=MAX_TAPS)
+
+    def mix(block: Block, x: Op) -> Op:
+        if block.kv_heads:
+            return attention(block, x, rope, window=model.window(), **qk_norms(block))
+        width = model.width
+        gate_in, gate_out, signal = linear(block, x, {"shortconv.in_proj": 3 * width}).split(width, width, width)
+        convolved = Conv(Gate(signal, gate_in, "none"), block.floats("shortconv.conv.weight", width, taps))
+        return linear(block, Gate(convolved, gate_out, "none"), {"shortconv.out_proj": width})
+
+    return decoder(model, mix, output_norm="token_embd_norm")

@@ -1,0 +1,53 @@
+"""Qwen3.5: three layers of the gated delta rule to each layer of gated attention."""
+
+import numpy as np
+
+from mobile_llm.backends.ops import Attention, Cache, Conv, DeltaRule, Gate, Matmul, Op, Plan, Rope
+from mobile_llm.models.layers import decoder, fused_or_apart, linear, norm, project_qkv, qk_norms, qkv_rows
+from mobile_llm.models.rope import read_rope
+from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_TAPS, Block, Source
+
+
+def build(model: Source) -> Plan:
+    rope = read_rope(model, neox=True)  # its sections for time, height and width all turn alike in text
+    recurrent = model.all_but_every(model.count("full_attention_interval", 4))
+    is_recurrent = model.per_layer("attention.recurrent_layers", recurrent)
+
+    def mix(block: Block, x: Op) -> Op:
+        return delta_net(model, block, x) if is_recurrent[block.index] else gated_attention(block, x, rope)
+
+    return decoder(model, mix, ffn_norm="post_attention_norm")
+
+
+def gated_attention(block: Block, x: Op, rope: Rope) -> Op:
+    rows, size = qkv_rows(block), block.head_size
+    width, kv_width = rows["attn_q"], rows["attn_k"]
+    stored = project_qkv(block, x, rows | {"attn_q": 2 * width})
+    # The file has each head's gate right after its query. Put all the queries first, then all the gates.
+    order = np.arange(stored.width)
+    order[: 2 * width] = np.arange(2 * width).reshape(block.heads, 2, size).transpose(1, 0, 2).reshape(-1)
+    first, *others = stored.weights
+    projected = Matmul(
+        x, (first.take(order[: first.rows]), *others), None if stored.bias is None else stored.bias[order]
+    )
+    q, gate, k, v = projected.split(width, width, kv_width, kv_width)
+    heads = Attention(q, k, v, Cache(block.kv_heads, size), size**-0.5, rope, **qk_norms(block))
+    return linear(block, Gate(heads, gate, "sigmoid"), {"attn_output": x.width})
+
+
+def delta_net(model: Source, block: Block, x: Op) -> Op:
+    """The converter has ordered the value heads so that head h belongs to key head h % key_heads."""
+    key_heads, heads = model.count("ssm.group_count"), model.count("ssm.time_step_rank")
+    keys = key_heads * model.count("ssm.state_size", most=MAX_HEAD_SIZE)
+    values = model.count("ssm.inner_size", most=heads * MAX_HEAD_SIZE)
+    if heads % key_heads or values % heads:
+        raise model.absurd("ssm.time_step_rank", heads, f"a multiple of {key_heads} that divides {values}")
+    channels, taps = 2 * keys + values, model.count("ssm.conv_kernel", least=2, most=MAX_TAPS)
+
+    rows = fused_or_apart(block, "attn_qkv_gate", {"attn_qkv": channels, "attn_gate": values})
+    rows |= fused_or_apart(block, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+    qkv, gate, beta, alpha = linear(block, x, rows).split(channels, values, heads, heads)
+    q, k, v = Conv(qkv, block.floats("ssm_conv1d.weight", channels, taps), "silu").split(keys, keys, values)
+    a, dt_bias = block.floats("ssm_a", heads), block.floats("ssm_dt.bias", heads)
+    recalled = DeltaRule(q, k, v, alpha, beta, a, dt_bias, key_heads, block.eps)
+    return linear(block, Gate(norm(block, "ssm_norm", recalled, values // heads), gate, "silu"), {"ssm_out": x.width})
