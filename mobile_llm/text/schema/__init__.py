@@ -1,0 +1,6 @@
+"""Decoding under a JSON schema: which tokens can still lead to a reply that validates."""
+
+from mobile_llm.text.schema.constraint import Constraint, Vocabulary
+from mobile_llm.text.schema.rules import Schema
+
+__all__ = ["Constraint", "Schema", "Vocabulary"]

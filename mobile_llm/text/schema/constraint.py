@@ -1,0 +1,143 @@
+"""From bytes to tokens: a schema's automaton, walked over a vocabulary."""
+
+import functools
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.text.schema.automaton import Automaton, State
+from mobile_llm.text.schema.rules import Schema
+
+MAX_MASKS = 256  # remembered at once, at a bit a token
+NOT_PLAIN = np.iinfo(np.int32).max
+QUOTES_OR_ESCAPES = re.compile(rb'["\\]')
+# Text that may stand in any string: UTF-8 with no quote, backslash or control. Its last character may be unfinished.
+PLAIN = re.compile(
+    rb"(?:[ !#-\[\]-\x7f]++|[\xc2-\xdf]T|\xe0(?:[\xa0-\xbf]|\Z)T|[\xe1-\xec\xee\xef]TT|\xed(?:[\x80-\x9f]|\Z)T"
+    rb"|\xf0(?:[\x90-\xbf]|\Z)TT|[\xf1-\xf3]TTT|\xf4(?:[\x80-\x8f]|\Z)TT)++".replace(b"T", rb"(?:[\x80-\xbf]|\Z)")
+)
+
+
+class Trie:
+    """Tokens that share their first `depth` bytes. It branches only where it is walked."""
+
+    __slots__ = ("branches", "depth", "ending", "tokens")
+
+    def __init__(self, tokens: list[int], depth: int = 0) -> None:
+        self.tokens, self.depth = tokens, depth  # sorted by their bytes
+        self.ending: list[int] = []
+        self.branches: list[tuple[int, Trie]] | None = None
+
+    def branch(self, token_bytes: Sequence[bytes]) -> list[tuple[int, "Trie"]]:
+        next_byte = itemgetter(slice(self.depth, self.depth + 1))
+        branches, first = [], 0
+        while first < len(self.tokens):
+            byte = next_byte(token_bytes[self.tokens[first]])
+            end = bisect_right(self.tokens, byte, first, key=lambda token: next_byte(token_bytes[token]))
+            if byte:
+                branches.append((byte[0], Trie(self.tokens[first:end], self.depth + 1)))
+            else:
+                self.ending = self.tokens[first:end]
+            first = end
+        self.branches = branches
+        return branches
+
+
+class Vocabulary:
+    """Each token's bytes, empty for one that may never be chosen, and what was learnt about them. For one thread."""
+
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self.token_bytes = token_bytes
+        self.automaton = Automaton()
+        self.masks: dict[State, NDArray[np.uint8]] = {}
+
+    def trie(self, tokens: Iterable[int]) -> Trie:
+        return Trie(sorted(tokens, key=self.token_bytes.__getitem__))
+
+    @functools.cached_property
+    def every_token(self) -> Trie:
+        return self.trie(token for token, text in enumerate(self.token_bytes) if text)
+
+    @functools.cached_property
+    def quoting_tokens(self) -> Trie:
+        return self.trie(token for token, text in enumerate(self.token_bytes) if QUOTES_OR_ESCAPES.search(text))
+
+    @functools.cached_property
+    def plain_lengths(self) -> NDArray[np.int32]:
+        lengths = (len(text.decode(errors="replace")) if PLAIN.fullmatch(text) else NOT_PLAIN for text in self.token_bytes)
+        return np.fromiter(lengths, np.int32, len(self.token_bytes))
+
+    def mask(self, state: State) -> NDArray[np.bool_]:
+        if state in self.masks:
+            self.masks[state] = self.masks.pop(state)  # now the last to be dropped
+            return np.unpackbits(self.masks[state], count=len(self.token_bytes)).view(np.bool_)
+        # Inside a string nearly every token is allowed: one comparison settles the plain ones, and few are left to walk.
+        room, fussy = self.automaton.split(state)
+        if room < 0:
+            mask = np.zeros(len(self.token_bytes), np.bool_)
+        else:
+            mask = self.plain_lengths <= int(min(room, NOT_PLAIN - 1))
+            mask[self.walk(self.quoting_tokens, state)] = True
+        if fussy:
+            mask[self.walk(self.every_token, fussy)] = True
+        if len(self.masks) >= MAX_MASKS:
+            del self.masks[next(iter(self.masks))]
+        self.masks[state] = np.packbits(mask)
+        return mask
+
+    def walk(self, trie: Trie, state: State) -> list[int]:
+        allowed, pending, step = [], [(trie, state)], self.automaton.step
+        while pending:
+            trie, state = pending.pop()
+            for byte, branch in trie.branch(self.token_bytes) if trie.branches is None else trie.branches:
+                if following := step(state, byte):
+                    pending.append((branch, following))
+            allowed += trie.ending
+        return allowed
+
+
+class Constraint:
+    """One reply's place in its schema."""
+
+    def __init__(self, schema: Schema, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.state = vocabulary.automaton.start(schema.root, 0)
+
+    @property
+    def complete(self) -> bool:
+        """The text so far validates, so the reply may end."""
+        return self.state.complete
+
+    @property
+    def finished(self) -> bool:
+        """It validates and nothing can follow."""
+        return self.state.complete and len(self.state.frames) == 1
+
+    def allows(self, token: int) -> bool:
+        return self.after(token) is not None
+
+    def mask(self) -> NDArray[np.bool_]:
+        """`allows`, for every token."""
+        mask = self.vocabulary.mask(self.state)
+        if not self.complete and not mask.any():
+            raise MobileLLMError("This model has no token for what the schema needs next. Try another model.")
+        return mask
+
+    def advance(self, token: int) -> None:
+        state = self.after(token)
+        if state is None:
+            raise ValueError(f"the schema does not allow token {token} here")
+        self.state = state
+
+    def after(self, token: int) -> State | None:
+        state: State | None = None
+        for byte in self.vocabulary.token_bytes[token]:
+            state = self.vocabulary.automaton.step(state or self.state, byte)
+            if state is None:
+                break
+        return state
