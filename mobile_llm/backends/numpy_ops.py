@@ -25,7 +25,7 @@ class History:
     """A row for each of the latest `capacity` positions. A token needs the `reach` rows before it; None means all."""
 
     def __init__(self, capacity: int, reach: int | None, row: tuple[int, ...], dtype: type) -> None:
-        self.rows = np.zeros((capacity, *row), dtype)
+        self.rows: np.ndarray = np.zeros((capacity, *row), dtype)
         self.reach = reach
         self.oldest = 0  # the first position that has not been overwritten
 
@@ -133,7 +133,7 @@ def norm(op: ops.Norm, x: Floats) -> Floats:
 
 
 def add(op: ops.Add, x: Floats, y: Floats) -> Floats:
-    return (x + y * op.y_scale) * op.scale
+    return (x + y * np.float32(op.y_scale)) * np.float32(op.scale)
 
 
 def gate(op: ops.Gate, x: Floats, gate: Floats) -> Floats:

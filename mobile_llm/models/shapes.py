@@ -1,0 +1,164 @@
+"""Llama models with random weights in the shapes of real ones, for measuring speed without a download."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.weights.gguf_file import GGUFFile
+from mobile_llm.weights.quants import random_rows
+from mobile_llm.weights.quants.types import QUANTS
+from mobile_llm.weights.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    tied: bool
+    context: int
+    rope_base: float
+
+
+SHAPES = {
+    "360M": Shape(32, 960, 2560, 15, 5, 49152, True, 8192, 100000.0),  # SmolLM2
+    "1B": Shape(16, 2048, 8192, 32, 8, 128256, True, 131072, 500000.0),  # Llama 3.2
+    "3B": Shape(28, 3072, 8192, 24, 8, 128256, True, 131072, 500000.0),  # Llama 3.2
+    "7B": Shape(32, 4096, 11008, 32, 32, 32000, False, 4096, 10000.0),  # Llama 2
+    "8B": Shape(32, 4096, 14336, 32, 8, 128256, False, 131072, 500000.0),  # Llama 3.1
+}
+TYPES = tuple(dict.fromkeys(["F32", "F16", "BF16", *(type.name for type in QUANTS), "Q4_K_M"]))
+# What llama-quantize uses for a row that is not a whole number of blocks; Q4_0 for the types not here.
+NARROW = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0, Type.IQ4_XS: Type.IQ4_NL}
+GROUP_WEIGHTS = 1 << 18  # drawn from one seed, so that any row can be made alone
+WRITTEN_BYTES = 1 << 24  # at a time
+FIRST_TOKENS = {"<unk>": gguf.TokenType.UNKNOWN, "<s>": gguf.TokenType.CONTROL, "</s>": gguf.TokenType.CONTROL}
+FIRST_TOKENS |= {f"<0x{byte:02X}>": gguf.TokenType.BYTE for byte in range(256)} | {"▁": gguf.TokenType.NORMAL}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+class RandomFile(GGUFFile):
+    """Stands in for a file. Weights are made when they are read, the same each time."""
+
+    def __init__(
+        self, shape: str, type: str = "Q4_0", *, layers: int | None = None, vocabulary: int | None = None
+    ) -> None:
+        shape, type = shape.upper(), type.upper()
+        if shape not in SHAPES:
+            raise MobileLLMError(f"There is no shape {shape!r}. Choose from {', '.join(SHAPES)}.")
+        if type not in TYPES:
+            raise MobileLLMError(f"Random weights cannot have the type {type!r}. Choose from {', '.join(TYPES)}.")
+        if (layers is not None and layers < 1) or (vocabulary is not None and vocabulary < len(FIRST_TOKENS)):
+            raise MobileLLMError(f"That model is too small. Give at least 1 layer and {len(FIRST_TOKENS)} tokens.")
+        full = SHAPES[shape]
+        sizes = replace(full, layers=layers or full.layers, vocabulary=vocabulary or full.vocabulary)
+        self.path = Path(f"random-{shape}-{type}")
+        self.identity = f"{self.path}-{sizes.layers}-{sizes.vocabulary}"
+        self.metadata = _metadata(str(self.path), sizes)
+        self.tensors = {tensor.name: tensor for tensor in _tensors(sizes, type)}
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+    def write(self, path: Path) -> None:
+        """Save it as a GGUF file, which llama.cpp loads too."""
+        writer = gguf.GGUFWriter(path, self.metadata["general.architecture"])
+        adders: dict[type, Any] = {str: writer.add_string, int: writer.add_uint32, float: writer.add_float32}
+        for key, value in self.metadata.items():
+            if key != "general.architecture":
+                plain = value.tolist() if isinstance(value, np.ndarray) else value
+                adders.get(type(plain), writer.add_array)(key, plain)
+        for name, tensor in self.tensors.items():
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        with path.open("ab") as file:
+            writer.write_padding(file, file.tell())
+            for tensor in self.tensors.values():
+                step = WRITTEN_BYTES // tensor.row_bytes
+                for start in range(0, tensor.rows, step):
+                    file.write(tensor.read(start, start + step).data)
+                writer.write_padding(file, tensor.nbytes)
+
+
+def _metadata(name: str, shape: Shape) -> Any:
+    words = shape.vocabulary - len(FIRST_TOKENS)
+    return {
+        "general.architecture": "llama",
+        "general.name": name,
+        "llama.block_count": shape.layers,
+        "llama.context_length": shape.context,
+        "llama.embedding_length": shape.width,
+        "llama.feed_forward_length": shape.hidden,
+        "llama.attention.head_count": shape.heads,
+        "llama.attention.head_count_kv": shape.kv_heads,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "llama.rope.freq_base": shape.rope_base,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": [*FIRST_TOKENS, *(f"▁w{index}" for index in range(words))],
+        "tokenizer.ggml.token_type": np.array([*FIRST_TOKENS.values(), *[gguf.TokenType.NORMAL] * words], np.int32),
+        "tokenizer.ggml.scores": np.zeros(shape.vocabulary, np.float32),
+        "tokenizer.ggml.unknown_token_id": 0,
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": TEMPLATE,
+    }
+
+
+def _tensors(shape: Shape, kind: str) -> list[Tensor]:
+    width, hidden, kv = shape.width, shape.hidden, shape.width // shape.heads * shape.kv_heads
+    usual, finer = (Type.Q4_K, Type.Q6_K) if kind == "Q4_K_M" else (Type[kind], Type[kind])
+
+    def ones(name: str) -> Tensor:
+        return Tensor.from_array(f"{name}.weight", Type.F32, (width,), np.ones(width, np.float32))
+
+    tensors = [_random("token_embd", finer if shape.tied else usual, shape.vocabulary, width), ones("output_norm")]
+    if not shape.tied:
+        tensors.append(_random("output", finer, shape.vocabulary, width))
+    eighth = shape.layers // 8
+    for index in range(shape.layers):
+        # Q4_K_M spends more bits on the first and last eighth of the layers, and on every third between them.
+        inner = eighth <= index < 7 * shape.layers // 8
+        sensitive = usual if inner and (index - eighth) % 3 != 2 else finer
+        tensors += [
+            ones(f"blk.{index}.attn_norm"),
+            _random(f"blk.{index}.attn_q", usual, width, width),
+            _random(f"blk.{index}.attn_k", usual, kv, width),
+            _random(f"blk.{index}.attn_v", sensitive, kv, width),
+            _random(f"blk.{index}.attn_output", usual, width, width),
+            ones(f"blk.{index}.ffn_norm"),
+            _random(f"blk.{index}.ffn_gate", usual, hidden, width),
+            _random(f"blk.{index}.ffn_up", usual, hidden, width),
+            _random(f"blk.{index}.ffn_down", sensitive, width, hidden),
+        ]
+    return tensors
+
+
+def _random(name: str, type: Type, rows: int, cols: int) -> Tensor:
+    if cols % gguf.GGML_QUANT_SIZES[type][0]:
+        type = NARROW.get(type, Type.Q4_0)
+    seed, group_rows = zlib.crc32(name.encode()), GROUP_WEIGHTS // cols
+
+    def read(start: int, count: int) -> NDArray[np.uint8]:
+        size = group_rows * tensor.row_bytes
+        groups = range(start // size, math.ceil((start + count) / size))
+        made = [random_rows(type, group_rows, cols, np.random.default_rng([seed, group])) for group in groups]
+        return np.concatenate(made).reshape(-1)[start % size :][:count]
+
+    tensor = Tensor(f"{name}.weight", type, (rows, cols), read)
+    return tensor
