@@ -1,0 +1,35 @@
+"""Short names for models that suit a phone."""
+
+import functools
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+WORKING_BYTES = 600_000_000  # beside the weights: the process itself, and a KV cache for the default context
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    description: str
+    architecture: str
+    repo: str
+    type: str
+    size: int
+    file: str | None = None
+
+
+@functools.cache
+def entries() -> tuple[Entry, ...]:
+    """Smallest first."""
+    table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    return tuple(sorted((Entry(name, **fields) for name, fields in table.items()), key=lambda entry: entry.size))
+
+
+def find(name: str) -> Entry | None:
+    return next((entry for entry in entries() if entry.name == name.lower()), None)
+
+
+def fitting(memory_bytes: int) -> list[Entry]:
+    """Those that should run in this much available memory, smallest first."""
+    return [entry for entry in entries() if entry.size + WORKING_BYTES <= memory_bytes]

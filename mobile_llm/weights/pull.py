@@ -1,0 +1,191 @@
+"""Bringing a model into the store: downloading it, converting it, or both."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.weights import names
+from mobile_llm.weights.convert import checkpoint, llama
+from mobile_llm.weights.gguf_file import GGUFFile
+from mobile_llm.weights.names import Reference
+from mobile_llm.weights.split import part_names
+from mobile_llm.weights.stored_model import Progress, StoredModel, models_dir, safe_name, scan
+
+if TYPE_CHECKING:
+    from mobile_llm.weights.hub import RemoteFile, Repository
+
+SPARE_BYTES = 100_000_000  # Android misbehaves on a full disk
+
+
+def from_hub(reference: Reference, progress: Progress) -> Path:
+    from mobile_llm.weights.hub import Repository
+
+    with Repository(reference.source) as repository:
+        files = repository.files()
+        pull = _download_and_convert if _needs_converting(reference, files) else _download_gguf
+        return pull(reference, repository, files, progress)
+
+
+def from_folder(reference: Reference, progress: Progress) -> Path:
+    """A GGUF file there is used where it is. Safetensors are converted, and again whenever they have changed."""
+    files = {path.name: path for path in Path(reference.source).iterdir() if path.is_file()}
+    if not _needs_converting(reference, files):
+        return Path(reference.source, names.choose(reference, names.gguf_models(files)))
+    used = sorted(name for name in files if name in checkpoint.DESCRIPTIONS or name.endswith(".safetensors"))
+    state = [(name, files[name].stat().st_size, files[name].stat().st_mtime_ns) for name in used]
+    model = _converted(reference, stamp=hashlib.sha256(ascii(state).encode()).hexdigest())
+
+    def convert(workspace: Path) -> None:
+        conversion = _plan(model, files)
+        _check_space(model, workspace, conversion.size)
+        shards = [files[name] for name in checkpoint.shard_names(files, files)]
+        _convert(model, workspace, conversion, shards, progress)
+
+    return _store(model, convert, progress)
+
+
+def _needs_converting(reference: Reference, files: Collection[str]) -> bool:
+    models = names.gguf_models(files)
+    if "config.json" in files and any(name in files for name in checkpoint.WEIGHTS):
+        return not models or (reference.tag.upper() in llama.TYPES and not any(map(reference.picks, models)))
+    if not models:
+        raise MobileLLMError(
+            f"{reference.source} holds no GGUF language model, nor a config.json with model.safetensors. "
+            "Look for a GGUF repository of the model."
+        )
+    return False
+
+
+def _download_gguf(
+    reference: Reference, repository: "Repository", files: Mapping[str, "RemoteFile"], progress: Progress
+) -> Path:
+    models = names.gguf_models(files)
+    file = names.choose(reference, models)
+    if missing := next((part for part in part_names(file) if part not in files), None):
+        raise MobileLLMError(f"{reference.source} is missing the part {missing[:200]!r}. Choose another type.")
+    by_type = Reference(reference.source, names.type_of(file))
+    clear = by_type.tag and (by_type.name == reference.name or sum(map(by_type.picks, models)) == 1)
+    model = StoredModel.new(by_type if clear else Reference(reference.source, file), file)
+
+    def download(workspace: Path) -> None:
+        parts = [files[part] for part in part_names(file)]
+        _drop_stale(workspace, parts)
+        for name, path in _download(model, workspace, repository, parts, progress).items():
+            path.replace(workspace / safe_name(name))
+
+    return _store(model, download, progress)
+
+
+def _download_and_convert(
+    reference: Reference, repository: "Repository", files: Mapping[str, "RemoteFile"], progress: Progress
+) -> Path:
+    model = _converted(reference)
+
+    def convert(workspace: Path) -> None:
+        _drop_stale(workspace, files.values())
+        # The small files come first, so that most refusals come before the weights are fetched.
+        small = [files[name] for name in checkpoint.DESCRIPTIONS if name in files]
+        for file in small:
+            checkpoint.check_size(file.path, file.size)
+        descriptions = _download(model, workspace, repository, small, lambda *_: None)
+        try:
+            conversion = _plan(model, descriptions)
+            shards = [files[name] for name in checkpoint.shard_names(descriptions, files)]
+        except MobileLLMError:
+            _drop_stale(workspace, [])
+            raise
+        paths = _download(model, workspace, repository, shards, progress, also_needed=conversion.size)
+        _convert(model, workspace, conversion, list(paths.values()), progress)
+
+    return _store(model, convert, progress)
+
+
+def _store(model: StoredModel, make: Callable[[Path], None], progress: Progress) -> Path:
+    """Have `make` fill a workspace, unless the model is there already or another process gets it there first."""
+
+    def is_stored() -> bool:
+        return any(other.folder == model.folder and other.stamp == model.stamp for other in scan(models_dir()))
+
+    if is_stored() and model.whole:
+        return model.path
+    with model.workspace(lambda done: progress(f"Waiting for another pull of {model.name}", done, 0)) as workspace:
+        if not (is_stored() and model.whole):
+            make(workspace)
+            try:
+                GGUFFile(workspace / model.path.name).close()
+            except MobileLLMError as error:
+                cause = str(error).replace(f"{workspace}{os.sep}", "")
+                raise MobileLLMError(f"{model.name} cannot be used, and was not kept.\n{cause}") from None
+            model.install(workspace)
+    return model.path
+
+
+def _download(
+    model: StoredModel,
+    workspace: Path,
+    repository: "Repository",
+    files: list["RemoteFile"],
+    progress: Progress,
+    also_needed: int = 0,
+) -> dict[str, Path]:
+    """Each is named by its hash, so that a download resumes only on the same content."""
+    paths = {file.path: workspace / f"{file.digest}.part" for file in files}
+    total, before = sum(file.size for file in files), 0
+    held = sum(path.stat().st_size for path in paths.values() if path.exists())
+    _check_space(model, workspace, total - held + also_needed)
+
+    def report(done: int) -> None:
+        progress(f"Downloading {model.name}", before + done, total)
+
+    for file in files:
+        repository.download(file, paths[file.path], report)
+        before += file.size
+    report(0)
+    return paths
+
+
+def _drop_stale(workspace: Path, files: Collection["RemoteFile"]) -> None:
+    """Delete what was downloaded of files that the repository has since replaced."""
+    current = {file.digest for file in files}
+    for path in workspace.glob("*.part"):
+        if path.stem not in current:
+            path.unlink()
+
+
+def _check_space(model: StoredModel, workspace: Path, needed: int) -> None:
+    free = shutil.disk_usage(workspace).free
+    if needed > 0 and needed + SPARE_BYTES > free:
+        raise MobileLLMError(
+            f"{model.name} needs {(needed + SPARE_BYTES) // 10**6:,} MB of free space in {models_dir()}, "
+            f"which has {free // 10**6:,} MB. Free some, as with `mobile-llm rm`, or choose a smaller model."
+        )
+
+
+def _converted(reference: Reference, stamp: str = "") -> StoredModel:
+    type = reference.tag.upper() or "Q8_0"
+    if type not in llama.TYPES:
+        raise MobileLLMError(
+            f"{reference.source} holds safetensors, which cannot be converted to {reference.tag}. "
+            f"Choose one of: {', '.join(llama.TYPES)}."
+        )
+    file = f"{PurePosixPath(reference.key).name}-{type}.gguf"
+    return StoredModel.new(Reference(reference.source, type), file, stamp)
+
+
+def _plan(model: StoredModel, descriptions: Mapping[str, Path]) -> llama.Conversion:
+    return llama.Conversion(descriptions, PurePosixPath(model.source).name, names.type_of(model.file))
+
+
+def _convert(
+    model: StoredModel, workspace: Path, conversion: llama.Conversion, shards: list[Path], progress: Progress
+) -> None:
+    path = workspace / model.path.name
+    try:
+        conversion.write(shards, path, lambda done, total: progress(f"Converting {model.name}", done, total))
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise

@@ -1,0 +1,84 @@
+"""From a model's name to a file on this device."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.weights import names
+from mobile_llm.weights.names import Reference
+from mobile_llm.weights.stored_model import PARTIAL, Progress, StoredModel, locked, models_dir, scan
+
+
+def resolve(model: str | os.PathLike[str], progress: Progress | None = None) -> Path:
+    """The GGUF file for a path, a short name or "owner/repo:TYPE". It is pulled only if it is not here."""
+    reference = names.parse(model if isinstance(model, str) else os.path.abspath(os.path.expanduser(model)))
+    if isinstance(reference, Path):
+        if not os.path.exists(reference):
+            raise MobileLLMError(f"{reference} does not exist. Check the path, or see `mobile-llm list`.")
+        return reference
+    present = reference.is_folder and os.path.isdir(reference.source)
+    if not present and (matches := _matching(reference, stored())):
+        return min(matches, key=lambda match: names.preference(match.file)).path
+    if reference.is_folder and not present:
+        raise MobileLLMError(f"{reference.source} does not exist. Check the path, or see `mobile-llm list`.")
+
+    from mobile_llm.weights import pull
+
+    try:
+        return (pull.from_folder if present else pull.from_hub)(reference, progress or (lambda *_: None))
+    except OSError as error:
+        step = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check that folder"
+        raise MobileLLMError(
+            f"Cannot store {reference.name}: {error.strerror or error} ({error.filename or models_dir()}). "
+            f"{step} and try again: downloads resume."
+        ) from None
+
+
+def stored() -> list[StoredModel]:
+    """The whole models, by name: `.name`, `.path`, `.size`."""
+    return [model for model in scan(models_dir()) if model.whole]
+
+
+def unfinished() -> list[StoredModel]:
+    """Downloads that were interrupted, or are going on."""
+    return scan(models_dir() / PARTIAL)
+
+
+def remove(name: str) -> int:
+    """Delete a stored model or an unfinished download, and return the bytes freed. Only the store is ever touched."""
+    everything = scan(models_dir()) + unfinished()
+    matches = [model for model in everything if name in (model.name, str(model.path))]
+    if not matches:
+        try:
+            reference = names.parse(name)
+        except MobileLLMError:
+            reference = None
+        matches = _matching(reference, everything) if isinstance(reference, Reference) else []
+    if not matches:
+        raise MobileLLMError(f"No stored model is named {name[:100]!r}. See `mobile-llm list`.")
+    if len({model.folder.name for model in matches}) > 1:
+        listed = ", ".join(model.name for model in matches)
+        raise MobileLLMError(f"{name} could be any of {listed}. Give one of those names.")
+
+    def refuse(_: int) -> None:
+        raise MobileLLMError(f"{name} is being pulled by another process. Stop that first.")
+
+    freed = 0
+    for model in matches:
+        try:
+            with locked(model.folder, refuse):
+                freed += model.size
+                shutil.rmtree(model.folder)
+        except OSError as error:
+            raise MobileLLMError(
+                f"Cannot delete {model.folder}: {error.strerror or error}. Check that folder."
+            ) from None
+    return freed
+
+
+def _matching(reference: Reference, models: list[StoredModel]) -> list[StoredModel]:
+    """A model keeps the name that it was pulled under, wherever the catalogue points later."""
+    named = [model for model in models if model.name == reference.name]
+    return named or [model for model in models if model.source == reference.key and reference.picks(model.file)]
