@@ -41,6 +41,8 @@ class Attempt(NamedTuple):
             return "Restart the device, then run `mobile-llm doctor`, which tries again."
         if "C compiler" in self.message:
             return "Run `pkg install clang`." if android else "Install clang."
+        if "PoCL has no linker" in self.message:
+            return "Install gcc, or run `pip install ziglang`."
         if "pyopencl" in self.message:
             return _how_to_install()
         if not android:
@@ -61,8 +63,8 @@ def load_opencl() -> Any:
     try:
         routes.take(chosen.route, extension)
         cl = _import_pyopencl()
-        for device in _devices(cl):
-            pocl.name_the_processor(device)
+        for device in filter(pocl.is_wheel, _devices(cl)):
+            pocl.prepare(device)
     except OSError as error:
         with contextlib.suppress(OSError):
             _record(extension).unlink()
@@ -152,7 +154,9 @@ def _devices(cl: Any) -> list[Any]:
                 devices += platform.get_devices(kind)
     if not devices:
         raise OSError("no platform has a device")
-    return list(dict.fromkeys(devices))
+    if usable := [device for device in dict.fromkeys(devices) if not pocl.is_wheel(device) or pocl.linker()]:
+        return usable
+    raise OSError("PoCL has no linker")
 
 
 def _rank(profile: Profile) -> int:
@@ -182,7 +186,8 @@ def _record(extension: Path) -> Path:
             stamps.append((str(file), status.st_size, status.st_mtime_ns))
     variables = sorted(item for item in os.environ.items() if item[0].startswith(LOADER_VARIABLES))
     # The vendor's files all bear one fixed date, so a system update shows in their sizes and in the kernel's build.
-    circumstances = (candidates, stamps, variables, os.uname().version, candidates != [LOADER] and forwarder.compiler())
+    tools = bool(forwarder.compiler()), bool(pocl.linker())
+    circumstances = (candidates, stamps, variables, tools, os.uname().version)
     return storage.cache_dir() / "driver" / f"routes-{hashlib.sha256(ascii(circumstances).encode()).hexdigest()[:24]}"
 
 

@@ -87,7 +87,7 @@ def _open_in_sphal(name: str) -> ctypes.CDLL:
         load = ctypes.CDLL("libvndksupport.so").android_load_sphal_library
         load.argtypes, load.restype = (c_char_p, c_int), c_void_p
         if handle := load(os.fsencode(name), os.RTLD_NOW):
-            return _wrap(handle)
+            return ctypes.CDLL(name, handle=handle)
     linker = ctypes.CDLL("libdl.so")
     try:
         find = linker["__loader_android_get_exported_namespace"]
@@ -99,15 +99,8 @@ def _open_in_sphal(name: str) -> ctypes.CDLL:
         raise OSError("the linker has no sphal namespace")
     options = DlextInfo(flags=ANDROID_DLEXT_USE_NAMESPACE, library_namespace=namespace)
     if handle := dlopen(os.fsencode(name), os.RTLD_NOW, ctypes.byref(options)):
-        return _wrap(handle)
+        return ctypes.CDLL(name, handle=handle)
     raise OSError(os.fsdecode(dlerror() or b"the linker gave no reason"))
-
-
-def _wrap(handle: int) -> ctypes.CDLL:
-    """A library for an open handle. Given a name too, Python 3.14's CDLL may open that and ignore the handle."""
-    library = ctypes.CDLL(None)
-    library._handle = handle
-    return library
 
 
 def _open_file(path: str) -> ctypes.CDLL:

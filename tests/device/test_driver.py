@@ -17,7 +17,9 @@ from mobile_llm.device import elf
 HERE = Path(__file__).parent
 # Runs in every process, the probes too. The phone's routes are offered, and lead into a folder of the test's.
 SITE = """
-import os, pathlib
+import os, pathlib, sys
+if module := os.environ.get("HIDE"):
+    sys.modules[module] = None
 from mobile_llm.device import driver, routes
 if vendor := os.environ.get("VENDOR"):
     routes.on_android = lambda: True
@@ -41,12 +43,10 @@ except DeviceError as error:
 print(json.dumps(seen | {"children": len(children)}))
 """
 SURVEY = "seen['survey'] = {str(a.route): [a.message, a.next_step] for a in driver.survey()}"
-COMPUTE = """import numpy as np, types
+COMPUTE = """import numpy as np
     from mobile_llm.device import pocl
     if profile.is_gpu:  # the stand-in hides PoCL, which may need this on a new processor
-        version = "x86_64-unknown-linux-gnu-generic"
-        hidden = types.SimpleNamespace(int_ptr=device.int_ptr ^ 1 << 62, driver_version="3.0", version=version)
-        pocl.name_the_processor(hidden)
+        pocl.name_the_processor(device.int_ptr ^ 1 << 62)
     cl, queue = driver.load_opencl(), context.open_queue(profile, device)
     source = "kernel void fill(global int *out, int add) { int i = get_global_id(0); out[i] = i * i + add; }"
     kernel = cl.Kernel(cl.Program(queue.context, source).build(cache_dir=False), "fill")
@@ -135,15 +135,20 @@ def phone(desktop):
     return desktop
 
 
-def test_a_desktop_starts_warm_with_no_child_and_needs_no_compiler(desktop, bundled):
-    first, second = desktop.start(PATH=""), desktop.start(PATH="")
+def test_a_desktop_computes_on_the_pocl_wheel_and_starts_warm_with_no_child(desktop, bundled):
+    first, second = desktop.start(), desktop.start(after=COMPUTE)
     assert (first["family"], first["children"]) == ("cpu", 1)
-    assert (second["family"], second["children"]) == ("cpu", 0)
+    assert (second["values"], second["children"]) == (SQUARES, 0)
 
 
-def test_the_pocl_wheel_computes_on_this_processor(desktop, bundled):
-    need("ld")
-    assert desktop.start(after=COMPUTE)["values"] == SQUARES
+def test_pocl_needs_a_linker_and_no_compiler(desktop, bundled):
+    seen = desktop.start(PATH=str(desktop.system), HIDE="ziglang")
+    assert "pip install ziglang" in seen["error"]
+    # This linker, like one on a machine with no compiler, finds no libgcc.
+    (desktop.system / "ld").write_text(f'#!/bin/sh\ncase "$*" in *-lgcc*) exit 1; esac\nexec {need("ld")} "$@"')
+    (desktop.system / "ld").chmod(0o700)
+    seen = desktop.start(after=COMPUTE, PATH=str(desktop.system), POCL_CACHE_DIR=str(desktop.cache))
+    assert seen["values"] == SQUARES
 
 
 def test_a_driver_that_is_no_icd_computes_and_is_remembered(phone, build):
@@ -234,7 +239,7 @@ def test_a_phone_with_no_compiler_is_told_to_install_one(phone, build):
 
 
 def test_no_pyopencl_is_an_error_with_a_next_step(phone):
-    seen = phone.start(before="sys.modules['pyopencl'] = None")
+    seen = phone.start(HIDE="pyopencl")
     assert ("install.sh" in seen["error"], seen["children"]) == (True, 0)
 
 
