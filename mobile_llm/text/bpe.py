@@ -2,9 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 
+import numpy as np
 import regex
 
 from mobile_llm.text.words import WordRule
@@ -19,37 +20,58 @@ _BYTE_TO_CHARACTER = "".join(chr(256 + _INVISIBLE.index(byte) if byte in _INVISI
 _CHARACTER_TO_BYTE = {ord(character): byte for byte, character in enumerate(_BYTE_TO_CHARACTER)}
 
 
-def merge(word: str, ranks: Mapping[str, float], joint: str) -> list[str]:
-    """Joins neighbours, lowest rank first and leftmost among equals. A pair's key is left + joint + right."""
-    rank_of, count = ranks.get, len(word)
-    symbols = list(word)  # a symbol sits at the index of its first character; the other indices hold ""
-    previous = list(range(-1, count))
-    queue = [  # (rank, start, end)
-        (rank, start, start + 2)
-        for start in range(count - 1)
-        if (rank := rank_of(f"{word[start]}{joint}{word[start + 1]}")) is not None
-    ]
+# Given two neighbours as their joined text and the length of the left one: how early they merge, or None for never.
+Rank = Callable[[str, int], float | None]
+
+
+def rank_by_score(ids: dict[str, int], scores: np.ndarray) -> Rank:
+    ranks = (-scores).tolist()
+    return lambda text, split: None if (token := ids.get(text)) is None else ranks[token]
+
+
+def rank_by_merges(ids: dict[str, int], merges: list[str], vocabulary_size: int) -> Rank:
+    """Each of `merges` is "left right". They are kept in arrays, by the token made: as a dict, Gemma 4's take 80 MB."""
+    made = np.fromiter((ids.get(pair.replace(" ", "", 1), -1) for pair in merges), np.int32, len(merges))
+    order = np.argsort(made, kind="stable").astype(np.int32)
+    ranks, splits = order.data, np.fromiter((pair.find(" ") for pair in merges), np.int32, len(merges))[order].data
+    starts = np.searchsorted(made[order], np.arange(vocabulary_size + 1, dtype=np.int32)).astype(np.int32).data
+
+    def rank(text: str, split: int) -> int | None:
+        if (token := ids.get(text)) is not None:
+            for at in range(starts[token], starts[token + 1]):
+                if splits[at] == split:
+                    return ranks[at]
+        return None
+
+    return rank
+
+
+def merge(word: str, rank_of: Rank) -> list[str]:
+    """Joins neighbours, lowest rank first and leftmost among equals, in O(n log n)."""
+    count = len(word)
+    ends = list(range(1, count + 1))  # at a symbol's first character, where it ends; 0 elsewhere
+    previous = list(range(-1, count))  # at a symbol's first character, where the one before it starts
+    queue = [(rank, at, at + 2) for at in range(count - 1) if (rank := rank_of(word[at : at + 2], 1)) is not None]
     heapify(queue)
     while queue:
         _, start, end = heappop(queue)
-        middle = start + len(symbols[start])
-        if not start < middle < end or middle + len(symbols[middle]) != end:
+        middle = ends[start]
+        if not start < middle < end or ends[middle] != end:
             continue  # one of the two has merged since
-        symbols[start] = merged = word[start:end]
-        symbols[middle] = ""
-        previous[end] = start
-        if start and (rank := rank_of(f"{symbols[previous[start]]}{joint}{merged}")) is not None:
-            heappush(queue, (rank, previous[start], end))
-        if end < count and (rank := rank_of(f"{merged}{joint}{symbols[end]}")) is not None:
-            heappush(queue, (rank, start, end + len(symbols[end])))
-    return [symbol for symbol in symbols if symbol]
+        ends[start], ends[middle], previous[end] = end, 0, start
+        before = previous[start]
+        if start and (rank := rank_of(word[before:end], start - before)) is not None:
+            heappush(queue, (rank, before, end))
+        if end < count and (rank := rank_of(word[start : ends[end]], end - start)) is not None:
+            heappush(queue, (rank, start, ends[end]))
+    return [word[start:end] for start, end in enumerate(ends) if end]
 
 
 class Encoder(ABC):
     """`ids` holds only the tokens that text may become, so no merge ever yields a control token."""
 
-    def __init__(self, ids: dict[str, int], ranks: Mapping[str, float], joint: str) -> None:
-        self._ids, self._ranks, self._joint = ids, ranks, joint
+    def __init__(self, ids: dict[str, int], rank: Rank) -> None:
+        self._ids, self._rank = ids, rank
         self._cache: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
@@ -68,7 +90,7 @@ class Encoder(ABC):
 
     def _merged(self, word: str) -> list[int]:
         ids = []
-        for symbol in merge(word, self._ranks, self._joint):
+        for symbol in merge(word, self._rank):
             if (token := self._ids.get(symbol)) is not None:
                 ids.append(token)
             else:  # a byte with no token at all is left out, as it was in training
@@ -90,8 +112,8 @@ class Encoder(ABC):
 
 
 class ByteLevel(Encoder):
-    def __init__(self, ids: dict[str, int], ranks: Mapping[str, float], rule: WordRule) -> None:
-        super().__init__(ids, ranks, " ")
+    def __init__(self, ids: dict[str, int], rank: Rank, rule: WordRule) -> None:
+        super().__init__(ids, rank)
         self._pattern, self._whole_words = regex.compile(rule.pattern), rule.whole_words
 
     def spell(self, token: str) -> bytes:
@@ -114,8 +136,8 @@ class ByteLevel(Encoder):
 class SentencePiece(Encoder):
     """Merges characters; one with no token is spelled in bytes."""
 
-    def __init__(self, ids: dict[str, int], ranks: Mapping[str, float], joint: str = "") -> None:
-        super().__init__(ids, ranks, joint)
+    def __init__(self, ids: dict[str, int], rank: Rank) -> None:
+        super().__init__(ids, rank)
         # The format has no words. Cutting before a space changes nothing unless some token spans the cut, and it lets
         # words be cached. `spanned` has each character that stands before a space inside a token.
         spanned = {token[at - 1] for token in ids if SPACE in token[1:] for at in _spaces_in(token)}
@@ -136,9 +158,6 @@ class SentencePiece(Encoder):
 
 class Gemma4(SentencePiece):
     """SentencePiece's spelling with a list of merges. A run of newlines is a word, and one token if there is one."""
-
-    def __init__(self, ids: dict[str, int], ranks: Mapping[str, float]) -> None:
-        super().__init__(ids, ranks, " ")
 
     def _words(self, text: str) -> list[str]:
         cut = super()._words

@@ -20,7 +20,7 @@ _TOOL_INSTRUCTIONS = (
 
 
 class Dialect:
-    """Many templates silently skip a role or a field that they do not know. Nothing given to `render` is skipped."""
+    """Many templates silently skip a role or a field that they do not know, so `render` rewords those."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
@@ -38,7 +38,7 @@ class Dialect:
         if any(message["role"] == "system" for message in messages[1:]) and not self._takes_late_system:
             late = [{**message, "role": "user"} if message["role"] == "system" else message for message in messages[1:]]
             messages = _joined_turns([messages[0], *late])
-        if messages[0]["role"] == "system" and not self._takes_system:
+        if messages[0]["role"] == "system" and (not self._takes_system or self._forgets_system(messages)):
             messages = _joined_turns([{**messages[0], "role": "user"}, *messages[1:]])
         switches = {} if think is None else {"enable_thinking": think, "thinking": think}  # the second is Granite's
         return self._render(messages, tools, add_generation_prompt=generation_prompt, **switches)
@@ -56,15 +56,20 @@ class Dialect:
         try:
             return _PROBE in self._render(messages, tools if tool else [], add_generation_prompt=True)
         except Refused:
-            return False
+            return not tool and self._shows(messages, "f")  # a template for tool use may need some
 
-    def _shows_history(self, arguments: list[str], result: str) -> bool:
+    def _shows_history(self, arguments: list[str], result: str, system: str = "") -> bool:
         calls = [
             {"id": f"{index:09}", "type": "function", "function": {"name": "f", "arguments": {"a": value}}}
             for index, value in enumerate(arguments)
         ]
         results = [{"role": "tool", "tool_call_id": call["id"], "name": "f", "content": result} for call in calls]
-        return self._shows([_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results], "f")
+        messages: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+        return self._shows([{"role": "system", "content": system}, *messages] if system else messages, "f")
+
+    def _forgets_system(self, messages: list[Message]) -> bool:
+        """Mistral Nemo prints the system text only inside a last message that is the user's."""
+        return messages[-1]["role"] == "tool" and not self._shows_history(["A"], "R", system=_PROBE)
 
     @cached_property
     def _takes_system(self) -> bool:

@@ -7,10 +7,12 @@ charged by its size, and whatever can build much from little is charged before i
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from contextvars import ContextVar
 from datetime import datetime
 from functools import wraps
+from itertools import permutations
+from string import Formatter
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
@@ -25,14 +27,15 @@ from mobile_llm.errors import MobileLLMError
 
 MAX_SOURCE = 200_000  # characters; real templates have up to 20,000
 SECONDS, SECONDS_PER_MESSAGE = 2.0, 0.005  # of processor time, so that a busy or sleeping phone changes nothing
-SIZE, SIZE_PER_INPUT = 32_000_000, 64  # characters built in all
+SIZE, SIZE_PER_INPUT = 16_000_000, 64  # characters built in all
 OUTPUT, OUTPUT_PER_INPUT = 200_000, 16
 _ITEM = 8  # the size of a reference, or of anything that is not text
 _NUMBER_BITS = 4096
 
 _FILTERS = (
-    "abs capitalize count d default dictsort e escape first float format indent int items join last length list lower "
-    "map max min reject rejectattr replace reverse safe select selectattr sort string title trim unique upper wordcount"
+    "abs capitalize center count d default dictsort e escape first float format indent int items join last length list "
+    "lower map max min reject rejectattr replace reverse round safe select selectattr sort string sum title trim "
+    "unique upper wordcount"
 )
 _METHODS = re.compile(
     "capitalize|copy|count|endswith|r?find|format|get|r?index|is[a-z]+|items|join|keys|lower|[lr]?strip|r?partition"
@@ -70,7 +73,7 @@ def _size(value: Any) -> int:
         return len(value) + 1
     if isinstance(value, dict):
         return _ITEM + sum(map(_size, value)) + sum(map(_size, value.values()))
-    if isinstance(value, list | tuple | _Views):
+    if isinstance(value, list | tuple | MappingView):
         total = _ITEM
         for item in value:
             total += _ITEM + _size(item)
@@ -79,29 +82,36 @@ def _size(value: Any) -> int:
     return _ITEM + (value.bit_length() // 3 if isinstance(value, int) else 0)
 
 
-_Views = type({}.keys()) | type({}.values()) | type({}.items())
-
-
 def _charged(value: Any) -> Any:
     _budget.get().spend(_size(value))
     return value
 
 
 def _growth(name: str, subject: Any, arguments: list[Any]) -> int:
-    """An upper bound on the size of the result, for the operations where it is a product."""
-    if name == "join":  # the filter and the method take the two in opposite orders
-        sizes = [len(value) for value in (subject, *arguments) if isinstance(value, str | list)]
-        return _size(subject) + (sizes[0] * max(sizes[1:]) if sizes[1:] else 0)
-    if name == "replace":
-        return max((str(subject).count(str(old)) for old in arguments), default=0) * _size(arguments)
-    if name == "indent":
-        return len(str(subject).splitlines() or " ") * max(map(_width, [4, *arguments]))
-    if name == "format":
-        text = str(subject)
-        if re.search(r"%[^a-zA-Z%]*(\*|\d{4})|\)[-+ #.\d]*(\*|\d{4})|:[^{}]*(\{|\d{4})", text[:MAX_SOURCE]):
-            _stop("pads text without limit")
-        return (text.count("%") + text.count("{")) * (1000 + _size(arguments))
-    return 0
+    """A bound on the cost of a filter or a method, for those where it can be far more than the size of the input."""
+    texts = [value for value in arguments if isinstance(value, str)]
+    match name:
+        case "join" | "sum":  # the filter and the method take the items and the separator in opposite orders
+            items = subject if isinstance(subject, list) else next(iter(arguments), [])
+            between = arguments if items is subject else subject
+            return len(items) * _size(between) + _size(items) * (len(items) if name == "sum" else 1)
+        case "replace":
+            return sum(str(subject).count(str(old)) * _size(new) for old, new in permutations(arguments[:3], 2))
+        case "indent":
+            return (len(str(subject).splitlines()) + 1) * max(map(_width, [4, *arguments]))
+        case "center" | "round":
+            return sum(abs(value) ** 2 for value in arguments if isinstance(value, int))
+        case "format" | "printf":
+            if name == "format":
+                fields = [spec or "" for _, _, spec, _ in Formatter().parse(subject)]
+            else:
+                fields = re.findall(r"[%)]([-+ #.*\d]*)", str(subject))
+            if any(re.search(r"[*{]|\d{4}", field) for field in fields):
+                _stop("pads text without limit")
+            return len(fields) * (1000 + _size(arguments))
+        case "split" | "rsplit" | "splitlines" | "title" | "wordcount":  # an object for each word
+            return _size(subject) * (_ITEM + sum(map(len, texts)) // 256)
+    return len(subject) * sum(map(len, texts)) // 256 if isinstance(subject, str) else 0  # searches and strips
 
 
 def _width(indent: Any) -> int:
@@ -110,14 +120,15 @@ def _width(indent: Any) -> int:
 
 def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     first = 1 if hasattr(function, "jinja_pass_arg") else 0  # such filters take Jinja's state before their subject
+    kind = "printf" if name == "format" else name
 
     @wraps(function)
     def limited(*args: Any, **kwargs: Any) -> Any:
         subject = args[first]
-        if name == "join":
+        if name in ("join", "list", "sort", "sum"):
             subject = list(_counted(None, subject))
             args = (*args[:first], subject, *args[first + 1 :])
-        _budget.get().spend(_growth(name, subject, [*args[first + 1 :], *kwargs.values()]))
+        _budget.get().spend(_growth(kind, subject, [*args[first + 1 :], *kwargs.values()]))
         result = function(*args, **kwargs)
         return (_charged(item) for item in result) if isinstance(result, Iterator) else _charged(result)
 
@@ -157,7 +168,7 @@ def _built(context: Context, value: Any) -> Any:
 def _counted(context: Context | None, items: Iterable[Any]) -> Iterator[Any]:
     spend = _budget.get().spend
     for item in items:
-        spend(1)
+        spend(_ITEM)
         yield item
 
 
@@ -173,6 +184,9 @@ class _Metered(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "counted")
+            _break_when_done(node)
+        elif isinstance(node, nodes.Call | nodes.Filter | nodes.Test) and node.dyn_args:
+            node.dyn_args = _filtered(node.dyn_args, "counted")
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_filtered(child, "built") for child in node.nodes]
         elif (
@@ -182,6 +196,21 @@ class _Metered(NodeTransformer):
         ):
             return _filtered(node, "built")
         return node
+
+
+def _break_when_done(loop: nodes.For) -> None:
+    """Leaves a loop whose whole body a flag has switched off. Gemma 4's searches are quadratic otherwise."""
+    match loop:
+        case nodes.For(body=[nodes.If() as branch], else_=[], recursive=False, test=None, target=nodes.Name(name=item)):
+            match branch:
+                case nodes.If(test=nodes.Not(node=nodes.Getattr(node=nodes.Name(name=flags))), elif_=[], else_=[]):
+                    idle = branch.else_
+                case nodes.If(test=nodes.Getattr(node=nodes.Name(name=flags)), body=[]):
+                    idle = branch.body
+                case _:
+                    return
+            if flags not in (item, "loop"):
+                idle.append(nodes.Break(lineno=branch.lineno))
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
@@ -199,7 +228,7 @@ class _Generation(Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset("+ * ** %".split())
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def __init__(self) -> None:
         extensions = ["jinja2.ext.loopcontrols", _Generation]
@@ -218,23 +247,23 @@ class _Environment(ImmutableSandboxedEnvironment):
         elif operator == "*" and isinstance(left, int) != isinstance(right, int):
             spend(max(left, 0) * _size(right) if isinstance(left, int) else _size(left) * max(right, 0))
         elif operator == "%" and isinstance(left, str):
-            spend(_growth("format", left, [right]))
+            spend(_growth("printf", left, [right]))
         else:
             spend(_size(left) + _size(right))
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         owner = getattr(method, "__self__", None)
+        given = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]  # Jinja's own
         if isinstance(owner, str | int | float | list | tuple | dict | type):
             if not _METHODS.fullmatch(method.__name__):
                 raise TemplateError(f"the method {method.__name__!r} is not allowed")
             if method.__name__ == "join":
                 args = tuple(list(_counted(None, items)) for items in args)
-            given = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
             _budget.get().spend(_growth(method.__name__, owner, [*args, *given]))
         else:
-            _charged(args)  # a macro may keep them, as varargs
+            _charged([args, given])  # a macro may keep them, as varargs and kwargs
         return _charged(super().call(context, function, *args, **kwargs))
 
 

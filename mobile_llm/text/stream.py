@@ -49,6 +49,7 @@ class ReplyStream:
         self._body: list[str] = []  # the call being read
         self._markers: dict[int, bytes] = {}  # control tokens that are markup, and so must be seen
         self._prefixed = False
+        self._state: Callable[[str], str | None]
         self._read_text(trim=False)
         if chat_prompt is not None:
             markup = "".join([*THINKING, *THINKING.values(), *(CALL_MARKERS if self._tools else ())])
@@ -96,12 +97,12 @@ class ReplyStream:
             return head[len(opening) :]
         if opening:
             self._read_call(BARE)
-        elif not self._last and any(opening.startswith(head) for opening in openings):
+            return head
+        if not self._last and any(opening.startswith(head) for opening in openings):
             self._head = head
             return None
-        else:
-            self._state = self._text
-        return head.lstrip() if self._trim else self._take_blank() * (not opening) + head
+        self._state = self._text
+        return self._take_blank() + head
 
     def _read_thinking(self, closing: str) -> None:
         self._state, self._scanner, self._trim = self._thinking, Scanner([closing]), True
@@ -116,7 +117,7 @@ class ReplyStream:
         return rest
 
     def _read_text(self, trim: bool) -> None:
-        self._state: Callable[[str], str | None] = self._text
+        self._state = self._text
         self._scanner, self._trim = Scanner(FORMATS if self._tools else ()), trim
 
     def _text(self, text: str) -> str | None:

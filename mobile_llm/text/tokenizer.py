@@ -9,7 +9,7 @@ import numpy as np
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.added_tokens import AddedTokens
-from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece
+from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece, rank_by_merges, rank_by_score
 from mobile_llm.text.words import word_rule
 from mobile_llm.weights.gguf_file import GGUFFile
 
@@ -44,7 +44,7 @@ class Tokenizer:
                 f"The tokenizer {model[:60]!r} (tokenizer.ggml.model) is not supported.\n"
                 "Use a model whose tokenizer is gpt2, llama or gemma4."
             )
-        self._tokens = _strings(file, "tokenizer.ggml.tokens")
+        self._tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
         types = self._per_token(file, "tokenizer.ggml.token_type", NORMAL)
         ids = dict(zip(self._tokens, range(len(self)), strict=True))
         self.bos = self._named_id(file, "bos", ids.get("<s>") if model == "llama" else None)
@@ -65,14 +65,13 @@ class Tokenizer:
 
         self._encoder: Encoder
         add_bos = True
-        if model == "gpt2":
-            rule = word_rule(file.get("tokenizer.ggml.pre", str, "default"))
-            self._encoder, add_bos = ByteLevel(ids, _merge_ranks(file), rule), rule.add_bos
-        elif model == "gemma4":
-            self._encoder = Gemma4(ids, _merge_ranks(file))
+        if model == "llama":
+            self._encoder = SentencePiece(ids, rank_by_score(ids, self._per_token(file, "tokenizer.ggml.scores", 0.0)))
         else:
-            ranks = (-self._per_token(file, "tokenizer.ggml.scores", 0.0)).tolist()
-            self._encoder = SentencePiece(ids, {text: ranks[i] for text, i in ids.items() if self._types[i] != BYTE})
+            rule = word_rule(file.get("tokenizer.ggml.pre", str, "default")) if model == "gpt2" else None
+            rank = rank_by_merges(ids, file.get("tokenizer.ggml.merges", list), len(self))
+            self._encoder = ByteLevel(ids, rank, rule) if rule else Gemma4(ids, rank)
+            add_bos = bool(rule and rule.add_bos)
         # Early Gemma 4 files say that they need no BOS, and give nonsense without one.
         self.add_bos = model == "gemma4" or file.get("tokenizer.ggml.add_bos_token", bool, add_bos)
         self.add_space_prefix = model == "llama" and file.get("tokenizer.ggml.add_space_prefix", bool, True)
@@ -84,11 +83,8 @@ class Tokenizer:
 
     @classmethod
     def from_gguf(cls, path: str | Path) -> "Tokenizer":
-        file = GGUFFile(path)
-        try:
+        with GGUFFile(path) as file:
             return cls(file)
-        finally:
-            file.close()
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -171,15 +167,3 @@ class Tokenizer:
 
     def _of_type(self, types: np.ndarray, *kinds: int) -> dict[str, int]:
         return {self._tokens[token]: token for kind in kinds for token in np.flatnonzero(types == kind).tolist()}
-
-
-def _strings(file: GGUFFile, key: str) -> list[str]:
-    values = file.get(key, list)
-    if values and not isinstance(values[0], str):
-        raise MobileLLMError(f"{key} is not a list of strings. Download the file again.")
-    return values
-
-
-def _merge_ranks(file: GGUFFile) -> dict[str, float]:
-    merges = _strings(file, "tokenizer.ggml.merges")
-    return dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))  # the first of two equal ones counts

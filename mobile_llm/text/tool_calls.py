@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import string
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ Calls = Iterator[tuple[str, Any]]  # (name, arguments)
 
 ID_LENGTH = 9  # Mistral's templates accept no other
 _JSON = json.JSONDecoder(strict=False)  # models write real newlines inside strings
+_PYTHON_STRING = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*+\1?""", re.DOTALL)
 _GEMMA_QUOTE = '<|"|>'
 _CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 
@@ -71,6 +73,12 @@ def _json_calls(body: str, tools: Tools) -> Calls:
             yield call.get("name", ""), _JSON.decode(arguments) if isinstance(arguments, str) else arguments
 
 
+def _bare_calls(body: str, tools: Tools) -> Calls:
+    """With no marker, an object that has only a name may well be an answer."""
+    if '"arguments"' in body or '"parameters"' in body:
+        yield from _json_calls(body, tools)
+
+
 def _tagged_calls(body: str, tools: Tools) -> Calls:
     """Hermes's JSON, or Qwen3.5's <function=NAME><parameter=KEY>VALUE</parameter></function>."""
     if not body.startswith("<function="):
@@ -85,7 +93,10 @@ def _tagged_calls(body: str, tools: Tools) -> Calls:
         while key := parameter.match(body, at):
             if not (end := value_end.search(body, key.end())):
                 raise ValueError("unterminated parameter")
-            arguments[key[1]] = _typed(body[key.end() : end.start()], tools.get(name, {}), key[1])
+            value = body[key.end() : end.start()]
+            if "\n<parameter=" in value:
+                raise ValueError("a parameter was not closed before the next")
+            arguments[key[1]] = _typed(value, tools.get(name, {}), key[1])
             at = end.end()
         at = _expect(re.compile(function_end), body, at).end()
         yield name, arguments
@@ -127,7 +138,9 @@ def _python_calls(body: str, tools: Tools) -> Calls:
     if re.match(r"\[?\s*\{", body):
         yield from _json_calls(body, tools)
         return
-    tree = ast.parse(body, mode="eval").body
+    body = _PYTHON_STRING.sub(lambda quoted: quoted[0].replace("\n", "\\n"), body)  # it writes real newlines there
+    with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
+        tree = ast.parse(body, mode="eval").body
     for call in tree.elts if isinstance(tree, ast.List) else [tree]:
         if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
             raise ValueError("not a call by keywords")
@@ -180,6 +193,6 @@ FORMATS = {
     )
 }
 # Llama 3.2 and Phi-4-mini also answer with the JSON alone.
-BARE = CallFormat("", "", _json_calls)
+BARE = CallFormat("", "", _bare_calls)
 BARE_OPENINGS = ("{", "[{")
 CALL_MARKERS = (*FORMATS, *(form.closing for form in FORMATS.values()), "[ARGS]", "[CALL_ID]", _GEMMA_QUOTE)
