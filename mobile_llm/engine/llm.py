@@ -1,0 +1,295 @@
+"""A loaded model: the package's front door."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from mobile_llm import models
+from mobile_llm.backends.base import Backend, Info, KVType
+from mobile_llm.backends.ops import Floats, Plan
+from mobile_llm.device import ram
+from mobile_llm.engine import saved, turns
+from mobile_llm.engine.generator import Generator
+from mobile_llm.engine.machine import Machine
+from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended, whole
+from mobile_llm.engine.reply import Reply
+from mobile_llm.engine.sampling import Sampler
+from mobile_llm.engine.scoring import Scoring
+from mobile_llm.engine.state import State
+from mobile_llm.engine.turns import Messages, PromptTooLongError
+from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.power.governor import Governor
+from mobile_llm.text.chat_template import ChatTemplate
+from mobile_llm.text.stream import ReplyStream
+from mobile_llm.text.tokenizer import Tokenizer
+from mobile_llm.text.words import word_rule
+from mobile_llm.weights import store
+from mobile_llm.weights.gguf_file import GGUFFile
+
+if TYPE_CHECKING:
+    from mobile_llm.text.schema import Constraint, Vocabulary
+
+DEFAULT_CONTEXT = 4096
+SAVED_CHECKPOINTS = 2  # before and after the last question
+Tools = Sequence[Mapping[str, Any]]
+NAME = Rule("a string", lambda value: isinstance(value, str))
+
+
+class LLM:
+    """`model` is a short name, the path of a .gguf file, or "owner/repo:Q4_K_M". It holds one conversation's state.
+
+    `notify(text)` takes one-line notices, which otherwise go to the "mobile_llm" logger; `progress(label, done, total)`
+    follows downloads, loading and long prompts.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        kernels: str | None = None,
+        context: int | None = None,
+        kv: KVType = "f16",
+        speculate: bool = True,
+        power: str = "balanced",
+        max_temp: float | None = None,
+        min_battery: float | None = None,
+        max_rate: float | None = None,
+        ignore_memory: bool = False,
+        notify: Callable[[str], None] | None = None,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> None:
+        check("model", model, Rule("a name or a path", lambda value: isinstance(value, str | os.PathLike)))
+        check("device", device, one_of("auto", "gpu", "cpu", "numpy"))
+        check("kernels", kernels, one_of("adreno", "mali", "generic", "cpu"), optional=True)
+        check("context", context, Rule("a whole number, 1 or more", whole(1)), optional=True)
+        check("kv", kv, one_of("f16", "q8_0", "q4_0"))
+        check("speculate", speculate, SWITCH)
+        check("ignore_memory", ignore_memory, SWITCH)
+        check("notify", notify, Rule("a function", callable), optional=True)
+        check("progress", progress, Rule("a function", callable), optional=True)
+        self.notify = notify or logging.getLogger("mobile_llm").warning
+        self.progress, self.speculate, self.kv = progress, speculate, kv
+        self._path_options = {"device": device, "kernels": kernels, "ignore_memory": ignore_memory}
+        self._cut = turns.Cut()
+
+        with contextlib.ExitStack() as opened:
+            self.governor = Governor(power, max_temp, min_battery, max_rate, notify=self._notify)
+            opened.callback(self.governor.close)
+            self._file = file = opened.enter_context(GGUFFile(store.resolve(model, self._progress)))
+            self.path = file.path
+            self.name = self.path.stem if os.path.isfile(os.path.expanduser(model)) else str(model)
+            loaded = models.load(file, context and int(context))
+            if file.get("tokenizer.ggml.model", str, "") == "gpt2" and "tokenizer.ggml.pre" in file.metadata:
+                word_rule(file.get("tokenizer.ggml.pre", str))  # refused now, not after loading the weights
+            self.context = int(context or min(DEFAULT_CONTEXT, loaded.short_context))
+            self.vocabulary = loaded.plan.vocabulary
+            self.defaults = recommended(file.metadata)
+            self._state = State(loaded.plan, partial(self._open_backend, loaded.plan))
+            self._machine = Machine(self._state, self.governor, self._progress)
+            self._opened = opened.pop_all()
+        if self.context > loaded.trained_context:
+            self.notify(f"The model was trained on {loaded.trained_context} tokens; past them its replies get worse.")
+
+    @property
+    def backend(self) -> Backend:
+        return self._state.backend
+
+    @property
+    def info(self) -> Info:
+        """What the model runs on now, and why."""
+        return self.backend.info
+
+    @property
+    def context_used(self) -> int:
+        return len(self._state.tokens)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        self._machine.check_open()
+        tokenizer = Tokenizer(self._file)
+        if len(tokenizer) > self.vocabulary:
+            raise MobileLLMError(
+                f"{self.path} has {len(tokenizer)} tokens, but weights for {self.vocabulary}. Download another file."
+            )
+        return tokenizer
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        think: bool | None = None,
+        tools: Tools | None = None,
+        drop_old_turns: bool = True,
+        **options: Any,
+    ) -> Reply:
+        """Reply to messages in OpenAI's shape. Always pass the whole chat: only what is new is read."""
+        chosen = self._options(options)
+        check("drop_old_turns", drop_old_turns, SWITCH)
+        if chosen.schema is not None:
+            if think:
+                raise MobileLLMError("A reply under a schema cannot think first. Leave out think or the schema.")
+            think = False
+        constraint = self._constraint(chosen)
+        encode = partial(self.prompt_tokens, think=think, tools=tools)
+        if drop_old_turns:
+            room = self.context // 4 if chosen.max_tokens is None else min(chosen.max_tokens, self.context // 2)
+            prompt, cut, dropped = turns.fit(messages, encode, self.context - max(room, 1), self._cut)
+        else:
+            prompt, cut, dropped = encode(messages), self._cut, 0
+        stream = ReplyStream(self.tokenizer, chosen.stop, None if constraint else prompt, None if constraint else tools)
+        reply = Reply(self._generator(prompt, chosen, self.tokenizer, constraint), stream, dropped)
+        if dropped and cut != self._cut:
+            self.notify(f"The context ({self.context} tokens) is full: the {dropped} oldest messages are left out.")
+            self._cut = cut
+        return reply
+
+    def generate(self, prompt: str | Sequence[int], **options: Any) -> Reply:
+        """Continue a text, or token ids, with no template. Ids need no tokenizer, but the pieces' text does."""
+        chosen = self._options(options)
+        needs_text = isinstance(prompt, str) or chosen.stop or chosen.schema is not None
+        tokenizer = self.tokenizer if needs_text else self._tokenizer_if_any
+        ids = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+        generator = self._generator(ids, chosen, tokenizer, self._constraint(chosen))
+        return Reply(generator, None if tokenizer is None else ReplyStream(tokenizer, chosen.stop))
+
+    def prompt_tokens(self, messages: Messages, *, think: bool | None = None, tools: Tools | None = None) -> list[int]:
+        """The ids that `chat` would read, before any turn is dropped."""
+        check("think", think, SWITCH, optional=True)
+        return self._template.encode(messages, think=think, tools=tools)
+
+    def score(self, ids: Sequence[int]) -> Iterator[Floats]:
+        """The rows of `logits`, a few at a time."""
+        self._machine.check_open()
+        tokens = read_ids(ids, self.vocabulary)
+        if len(tokens) > self.context:
+            raise PromptTooLongError(len(tokens), self.context)
+        return Scoring(self._machine, tokens)
+
+    def logits(self, ids: Sequence[int]) -> Floats:
+        """[len(ids), vocabulary], from an empty context, by the kernels that prefill uses."""
+        tokens = read_ids(ids, self.vocabulary)
+        rows = (row for block in self.score(tokens) for row in block)
+        return np.fromiter(rows, np.dtype((np.float32, (self.vocabulary,))), len(tokens))
+
+    def reset(self) -> None:
+        """Forget the tokens held, so that the next prompt is read in full."""
+        with self._machine.taken_by(None):
+            self._state.forget(0)
+            self._cut = turns.Cut()
+
+    def save_state(self, name: str) -> None:
+        """Keep what has been read for `load_state`, if memory and the disk have room. It ends a reply under way."""
+        check("name", name, NAME)
+        state = self._state
+        with self._machine.taken_by(None):
+            saved.wait()  # so that there is never more than one copy
+            if not state.tokens or state.cache_bytes(self.kv) > min(saved.TOTAL_BYTES, ram.available_bytes() // 2):
+                return
+            try:
+                state.seek(len(state.tokens))
+                snapshots = [state.backend.snapshot(whole=True), *state.checkpoints[-SAVED_CHECKPOINTS:]]
+            except DeviceError:
+                state.fail()
+            else:
+                saved.write(name, self._state_key(), saved.Saved(list(state.tokens), snapshots, self._cut))
+
+    def load_state(self, name: str) -> bool:
+        """Whether a state of this name, model and settings was found whole. If not, prompts are just read again."""
+        check("name", name, NAME)
+        with self._machine.taken_by(None):
+            found = saved.read(name, self._state_key())
+            if found is None or self._state.broken:
+                return False
+            try:
+                self._state.restore(found.tokens, found.snapshots[0], found.snapshots[1:])
+            except DeviceError:
+                self._state.fail()
+                return False
+            self._cut = turns.Cut(*found.cut)
+            return True
+
+    def close(self) -> None:
+        """Free the model. A reply under way ends."""
+        if not self._machine.closed:
+            with self._machine.taken_by(None), self._opened:
+                self._machine.closed = True
+                self._state.forget(0)
+                self.backend.close()
+            saved.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_backend(self, plan: Plan, failed: Backend | None) -> Backend:
+        from mobile_llm.backends.choose import open_backend
+
+        return open_backend(
+            plan,
+            **self._path_options,
+            context=self.context,
+            kv=self.kv,
+            notify=self._notify,
+            progress=self._progress,
+            failed=failed,
+        )
+
+    def _notify(self, text: str) -> None:
+        self.notify(text)
+
+    def _progress(self, label: str, done: int, total: int) -> None:
+        if self.progress:
+            self.progress(label, done, total)
+
+    def _state_key(self) -> bytes:
+        return saved.key_of(self._file.identity, self.context, self.kv, self.backend.state_format)
+
+    def _options(self, given: Mapping[str, Any]) -> Options:
+        self._machine.check_open()
+        return read_options(given, self.defaults, self.vocabulary)
+
+    @cached_property
+    def _tokenizer_if_any(self) -> Tokenizer | None:
+        try:
+            return self.tokenizer
+        except MobileLLMError:
+            return None
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._file, self.tokenizer)
+
+    @cached_property
+    def _schema_vocabulary(self) -> "Vocabulary":
+        from mobile_llm.text.schema import Vocabulary
+
+        return Vocabulary(self.tokenizer.token_bytes + [b""] * (self.vocabulary - len(self.tokenizer)))
+
+    def _constraint(self, options: Options) -> "Constraint | None":
+        if options.schema is None:
+            return None
+        from mobile_llm.text.schema import Constraint, Schema
+
+        return Constraint(Schema(options.schema), self._schema_vocabulary)
+
+    def _generator(
+        self, ids: Sequence[int], options: Options, tokenizer: Tokenizer | None, constraint: "Constraint | None"
+    ) -> Generator:
+        prompt = read_ids(ids, self.vocabulary)
+        if len(prompt) + (options.max_tokens != 0) > self.context:
+            raise PromptTooLongError(len(prompt), self.context)
+        if tokenizer is None:
+            eos = self._file.metadata.get("tokenizer.ggml.eos_token_id")
+            ends, banned = frozenset([eos] if isinstance(eos, int) else []), frozenset[int]()
+        else:
+            ends, banned = tokenizer.end_tokens, tokenizer.suppressed
+        sampler = Sampler(options, prompt, self.vocabulary, banned=banned, constraint=constraint, end_tokens=ends)
+        return Generator(self._machine, prompt, sampler, ends, speculate=self.speculate)
