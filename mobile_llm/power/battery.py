@@ -43,8 +43,6 @@ def parse_status(output: bytes) -> Readings:
         status = None
     if not isinstance(status, dict):
         raise SensorError("printed no JSON object" if output.strip() else "printed nothing")
-    if status.get("present") is False:
-        raise SensorError("no battery")
 
     temperature = status.get("temperature")
     if isinstance(temperature, str):  # 0.51 formats it in the phone's locale, whose digits float() knows
@@ -53,8 +51,10 @@ def parse_status(output: bytes) -> Readings:
 
     percent = within(status.get("percentage"), 0, 100)
     level, scale = within(status.get("level"), 0, 1e6), within(status.get("scale"), 1, 1e6)
-    if not percent and level is not None and scale:  # an unsupported percentage is 0 on some phones
+    if not percent and level is not None and scale:  # an unsupported property can read 0
         percent = within(100 * level / scale, 0, 100)
+    if status.get("present") is False:
+        percent = None
 
     plug = str(status.get("plugged"))
     plugged = {"CHARGING": True, "FULL": True, "DISCHARGING": False}.get(str(status.get("status")))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.power.heat_model import HeatModel
 from mobile_llm.power.readings import MODERATE, SEVERE, STATUS_NAMES, Readings, within
 from mobile_llm.power.slowdown import Slowdown
 
@@ -16,13 +17,9 @@ SKIN_ABOVE_BATTERY = 3.0  # assumed, where only the skin can be read
 DEGREES_PER_HEADROOM = 30.0  # Android's own scale
 SEVERE_HOLD = 60.0  # seconds that a pause outlasts the severe status, unless the status falls to light
 
-# The controller, tuned on the simulated phone's seeds below 1000. `duty` is the share of the time spent working.
-MIN_DUTY = 0.1
-GAIN = 0.2  # change in log(duty) for a degree
-RESET_SECONDS = 200.0  # how soon a lasting error is made up for
-UNSEEN_DEGREES = 6.0  # how far the sensors are taken to trail the heat of full load
-UNSEEN_SECONDS = 90.0  # and for how long
-SMOOTH_SECONDS = 15.0  # readings come in steps
+MIN_DUTY = 0.05  # the duty is the share of the time spent working
+STEER_SECONDS = 2.0  # between decisions
+FORGET_SECONDS = 600.0  # of idleness, after which the phone may be anywhere
 
 
 @dataclass(frozen=True)
@@ -88,10 +85,9 @@ class Policy:
         self.duty = 1.0
         self.cooling = False
         self.severe_until = -math.inf
-        self.steered: float | None = None  # when the controller last ran
-        self.load = 0.0  # the duty really worked of late
-        self.margin: float | None = None
-        self.offset = 0.0  # the integral term, in degrees
+        self.model: HeatModel | None = None
+        self.steered = -math.inf  # when the duty was last decided
+        self.worked = 0.0  # seconds since then
         self.slowdown = Slowdown()
         self.work_due = self.token_due = -math.inf
 
@@ -124,31 +120,18 @@ class Policy:
         return max(self.work_due - now, self.token_due - now, 0.0)
 
     def steer(self, readings: Readings, now: float, tokens: int, seconds: float) -> None:
-        """Proportional-integral control of log(duty), on the margin less the heat that the sensors are yet to see."""
-        elapsed = seconds if self.steered is None else max(now - self.steered, seconds)
-        self.steered = now
-        if elapsed <= 0:
-            return
-        self.load += (seconds / elapsed - self.load) * share(elapsed, UNSEEN_SECONDS)
-        # What was learnt about the surroundings fades over time that was neither work nor its rest.
-        active = min(elapsed, seconds / self.duty + 1)
-        self.offset *= 1 - share(elapsed - active, RESET_SECONDS)
-
-        margin, duty = self.limits.margin(readings), 1.0
-        if margin is None:
-            self.margin = None
-        else:
-            previous = margin if self.margin is None else self.margin
-            self.margin = previous + (margin - previous) * share(elapsed, SMOOTH_SECONDS)
-            duty = math.exp(GAIN * (self.margin - UNSEEN_DEGREES * self.load + self.offset))
-            if (duty < 1 or self.margin < 0) and (duty > MIN_DUTY or self.margin > 0):  # no wind-up at either end
-                self.offset += self.margin * active / RESET_SECONDS
-
+        margin = self.limits.margin(readings)
         timed = seconds if tokens and margin is None and self.blind_steering else None
-        ceiling = self.slowdown.update(active, timed, (readings.thermal_status or 0) >= MODERATE)
-        self.duty = max(MIN_DUTY, min(duty, ceiling))
-
-
-def share(elapsed: float, time_constant: float) -> float:
-    """How much of a gap a first-order lag closes in this time."""
-    return -math.expm1(-elapsed / time_constant)
+        ceiling = self.slowdown.update(seconds / self.duty, timed, (readings.thermal_status or 0) >= MODERATE)
+        self.worked += seconds
+        elapsed = now - self.steered
+        if elapsed < STEER_SECONDS:
+            return
+        if margin is None:
+            self.model = None
+        elif self.model is None or elapsed > FORGET_SECONDS:
+            self.model = HeatModel(-margin)
+        else:
+            self.model.observe(-margin, elapsed, min(1.0, self.worked / elapsed))
+        self.steered, self.worked = now, 0.0
+        self.duty = max(MIN_DUTY, min(self.model.duty(), ceiling)) if self.model else ceiling

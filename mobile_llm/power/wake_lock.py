@@ -10,7 +10,7 @@ from mobile_llm.power.readings import SensorError
 TIMEOUT = 15.0  # the commands can take 10 s
 
 # The shell lets go when its input closes, so the lock is released even if we are killed.
-HOLD = "trap '' PIPE; termux-wake-lock >&2 </dev/null; echo $?; read -r _; termux-wake-unlock >&2"
+HOLD = "trap '' PIPE; termux-wake-lock >&2 </dev/null || exit; echo held; read -r _; termux-wake-unlock >&2"
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def wake_lock(wanted: bool | None, notify: Callable[[str], None]) -> Iterator[No
     try:
         child.start(shell(HOLD))
         try:
-            if child.ask(TIMEOUT, until=b"\n") != b"0\n":
+            if child.ask(TIMEOUT, until=b"\n") != b"held\n":
                 raise SensorError("it failed")
         except SensorError as error:
             child.stop(grace=0)
