@@ -30,6 +30,11 @@ def find(name: str) -> Entry | None:
     return next((entry for entry in entries() if entry.name == name.lower()), None)
 
 
+def fits(size: int, memory_bytes: int) -> bool:
+    """Whether a file of this size should run in this much available memory."""
+    return size + WORKING_BYTES <= memory_bytes
+
+
 def fitting(memory_bytes: int) -> list[Entry]:
-    """Those that should run in this much available memory, smallest first."""
-    return [entry for entry in entries() if entry.size + WORKING_BYTES <= memory_bytes]
+    """Smallest first."""
+    return [entry for entry in entries() if fits(entry.size, memory_bytes)]

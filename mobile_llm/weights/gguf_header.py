@@ -7,6 +7,7 @@ A string is a u64 length and UTF-8. An array is a u32 type, a u64 count and the 
 """
 
 import contextlib
+import functools
 import math
 import struct
 from collections import UserDict
@@ -97,6 +98,7 @@ class Header:
         self._name, self._size, self._read = name, size, read
         self._buffer = bytearray()  # the file from its first byte
         self._at = self._strings = self._inner_arrays = 0
+        self._is_supported = functools.cache(is_supported)  # it tries the type out, which is slow for many tensors
         self._check_format()
         tensors, keys = self._count("tensors", MAX_ENTRIES), self._count("keys", MAX_ENTRIES)
         self.metadata = Metadata()
@@ -199,7 +201,7 @@ class Header:
         shape = tuple(self._number("<Q") for _ in range(dimensions))[::-1]
         number, offset = self._number("<I"), self._number("<Q")
         type = GGMLQuantizationType(number) if number in GGML_QUANT_SIZES else None
-        if type is None or not is_supported(type):
+        if type is None or not self._is_supported(type):
             raise MobileLLMError(
                 f"{self._name} holds {label} in the unknown tensor type {number if type is None else type.name}. "
                 "Download another quantisation of the model, such as Q4_0 or Q4_K_M."

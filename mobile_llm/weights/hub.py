@@ -192,7 +192,7 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
 
 def _remote_file(item: dict[str, Any]) -> RemoteFile:
     path, size, digest = item["path"], item["size"], (item.get("lfs") or item)["oid"]
-    if not isinstance(path, str) or type(size) is not int or not 0 <= size < 1 << 50:
+    if not isinstance(path, str) or ".." in path.split("/") or type(size) is not int or not 0 <= size < 1 << 50:
         raise ValueError("not a file's entry")
     if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}|\*+", digest):
         raise ValueError("not a hash")

@@ -49,11 +49,14 @@ class Reference:
 
     def picks(self, file: str) -> bool:
         """Whether the tag names this file of the source, or its type."""
-        return not self.tag or self.tag.upper() in (type_of(file), file.upper(), PurePosixPath(file).name.upper())
+        wanted = next(part_names(self.tag)).upper()
+        return not wanted or wanted in (type_of(file), file.upper(), PurePosixPath(file).name.upper())
 
 
 def parse(model: str) -> Reference | Path:
     """A path stands for itself, and need not exist."""
+    if "\0" in model:
+        raise unknown(model)
     if link := LINK.fullmatch(model):
         model = f"{link['repo']}:{link['tag'] or unquote(link['file'] or '')}"
     source, tag = model.rsplit(":", 1) if ":" in model else (model, "")
@@ -84,7 +87,7 @@ def unknown(model: str) -> MobileLLMError:
 
 def type_of(file: str) -> str:
     """The quantisation that a file's name claims, or ""."""
-    return ["", *TYPE.findall(file.upper())][-1]
+    return ["", *TYPE.findall(file.upper())][-1].replace("FP16", "F16").replace("FP32", "F32")
 
 
 def preference(file: str) -> int:

@@ -1,6 +1,7 @@
 """From a model's name to a file on this device."""
 
 import errno
+import glob
 import os
 import shutil
 from pathlib import Path
@@ -18,16 +19,18 @@ def resolve(model: str | os.PathLike[str], progress: Progress | None = None) -> 
         if not os.path.exists(reference):
             raise MobileLLMError(f"{reference} does not exist. Check the path, or see `mobile-llm list`.")
         return reference
-    present = reference.is_folder and os.path.isdir(reference.source)
-    if not present and (matches := _matching(reference, stored())):
-        return min(matches, key=lambda match: names.preference(match.file)).path
-    if reference.is_folder and not present:
+    # A folder that still holds weights may have changed since it was converted.
+    has_weights = reference.is_folder and glob.glob("*.safetensors", root_dir=reference.source)
+    if not has_weights and (matches := _matching(reference, stored())):
+        best = min(names.preference(match.file) for match in matches)
+        return _only(reference.name, [match for match in matches if names.preference(match.file) == best]).path
+    if reference.is_folder and not os.path.isdir(reference.source):
         raise MobileLLMError(f"{reference.source} does not exist. Check the path, or see `mobile-llm list`.")
 
     from mobile_llm.weights import pull
 
     try:
-        return (pull.from_folder if present else pull.from_hub)(reference, progress or (lambda *_: None))
+        return (pull.from_folder if reference.is_folder else pull.from_hub)(reference, progress or (lambda *_: None))
     except OSError as error:
         step = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check that folder"
         raise MobileLLMError(
@@ -58,9 +61,7 @@ def remove(name: str) -> int:
         matches = _matching(reference, everything) if isinstance(reference, Reference) else []
     if not matches:
         raise MobileLLMError(f"No stored model is named {name[:100]!r}. See `mobile-llm list`.")
-    if len({model.folder.name for model in matches}) > 1:
-        listed = ", ".join(model.name for model in matches)
-        raise MobileLLMError(f"{name} could be any of {listed}. Give one of those names.")
+    _only(name, matches)
 
     def refuse(_: int) -> None:
         raise MobileLLMError(f"{name} is being pulled by another process. Stop that first.")
@@ -76,6 +77,13 @@ def remove(name: str) -> int:
                 f"Cannot delete {model.folder}: {error.strerror or error}. Check that folder."
             ) from None
     return freed
+
+
+def _only(name: str, matches: list[StoredModel]) -> StoredModel:
+    if len({model.name for model in matches}) > 1:
+        listed = ", ".join(model.name for model in matches)
+        raise MobileLLMError(f"{name} could be any of {listed}. Give one of those names.")
+    return matches[0]
 
 
 def _matching(reference: Reference, models: list[StoredModel]) -> list[StoredModel]:

@@ -206,7 +206,7 @@ def _add_special_ids(
     def ids(role: str) -> list[int]:
         token = settings.get(f"{role}_token")
         text = token["content"] if isinstance(token, dict) else token
-        found = [vocabulary.tokens.index(text)] if text in vocabulary.tokens else []
+        found: list[Any] = [vocabulary.tokens.index(text)] if text in vocabulary.tokens else []
         for value in (config.get(f"{role}_token_id"), generation.get(f"{role}_token_id")):
             found += value if isinstance(value, list) else [value]
         return list(dict.fromkeys(id for id in found if type(id) is int and 0 <= id < len(vocabulary.tokens)))

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.weights import catalogue, names
+from mobile_llm.weights.names import Reference
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("entry", catalogue.entries(), ids=lambda entry: entry.name)
+def test_an_entry_is_consistent_runnable_and_documented(entry):
+    assert names.REPO.fullmatch(entry.repo)
+    assert names.parse(entry.name).name == Reference(entry.repo, entry.type).name == entry.name
+    assert entry.file is None or names.type_of(entry.file) == entry.type
+    assert (ROOT / "mobile_llm" / "models" / "architectures" / f"{entry.architecture}.py").exists()
+    assert f"| `{entry.name}` | {entry.size / 1e6:,.0f} | {entry.type} |" in (ROOT / "docs" / "models.md").read_text()
+
+
+def test_fitting_leaves_room_to_run():
+    assert catalogue.fitting(400_000_000) == []
+    assert [entry.name for entry in catalogue.fitting(10**9)] == ["smollm2-135m", "smollm2-360m", "lfm2.5-350m"]
+    assert catalogue.fitting(8 << 30) == list(catalogue.entries())
+
+
+FILES = [
+    "Qwen3-Q4_0_4_4.gguf",
+    "Qwen3-Q4_0.gguf",
+    "mmproj-Qwen3-Q4_0.gguf",
+    "MTP/Qwen3-Q4_0-MTP.gguf",
+    "imatrix_unsloth.gguf",
+    "qwen3.q4_k_m.GGUF",
+    "Qwen3-UD-Q4_K_XL.gguf",
+    "Qwen3-IQ4_XS-imat.gguf",
+    "Qwen3-BF16.gguf",
+    "Qwen3-fp16.gguf",
+    "Q8_0/Qwen3-00002-of-00002.gguf",
+    "Q8_0/Qwen3-00001-of-00002.gguf",
+    "Qwen3-Q6_K.gguf.md5",
+]
+
+
+@pytest.mark.parametrize(
+    ("tag", "index"),
+    [("", 1), ("Q4_0", 1), ("Q4_K_M", 5), ("ud-q4_k_xl", 6), ("IQ4_XS", 7), ("bf16", 8), ("F16", 9), ("Q8_0", 11)],
+)
+def test_a_tag_picks_one_file(tag, index):
+    assert names.choose(Reference("me/qwen", tag), names.gguf_models(FILES)) == FILES[index]
+
+
+@pytest.mark.parametrize("tag", ["Q4", "Q4_K", "Q6_K", "mmproj-Qwen3-Q4_0.gguf"])
+def test_a_tag_is_never_matched_loosely(tag):
+    with pytest.raises(MobileLLMError, match="Choose one of"):
+        names.choose(Reference("me/qwen", tag), names.gguf_models(FILES))
+
+
+def test_a_tie_is_broken_only_by_the_catalogue():
+    models = ["gemma-3-1b-it-Q4_K_M.gguf", "gemma-3-1b-it-draft-Q4_K_M.gguf"]
+    assert names.choose(names.parse("gemma3-1b"), models) == models[0]
+    with pytest.raises(MobileLLMError, match="several such files"):
+        names.choose(Reference("me/gemma", "Q4_K_M"), models)
