@@ -177,13 +177,13 @@ def _one_line(message: str) -> str:
 def _record(extension: Path) -> Path:
     """Where the attempts are remembered. The name changes with whatever could change their outcome."""
     candidates = routes.candidates()
-    icd_folders = [Path("/etc/OpenCL/vendors"), Path(sys.base_prefix, "etc/OpenCL/vendors"), extension.parent / ".libs"]
-    files = [extension, *icd_folders, os.environ.get("OCL_ICD_VENDORS", ""), *(route.library for route in candidates)]
+    icd_folders = [os.environ.get("OCL_ICD_VENDORS", "/etc/OpenCL/vendors"), f"{sys.base_prefix}/etc/OpenCL/vendors"]
+    files = [str(extension), f"{extension.parent}/.libs", *icd_folders, *(route.library for route in candidates)]
     stamps = []
     for file in files:
         with contextlib.suppress(OSError):
             status = os.stat(file)
-            stamps.append((str(file), status.st_size, status.st_mtime_ns))
+            stamps.append((file, status.st_size, status.st_mtime_ns))
     variables = sorted(item for item in os.environ.items() if item[0].startswith(LOADER_VARIABLES))
     # The vendor's files all bear one fixed date, so a system update shows in their sizes and in the kernel's build.
     tools = bool(forwarder.compiler()), bool(pocl.linker())
