@@ -7,7 +7,7 @@ charged by its size, and whatever can build much from little is charged before i
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, MappingView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from contextvars import ContextVar
 from datetime import datetime
 from functools import wraps
@@ -73,7 +73,7 @@ def _size(value: Any) -> int:
         return len(value) + 1
     if isinstance(value, dict):
         return _ITEM + sum(map(_size, value)) + sum(map(_size, value.values()))
-    if isinstance(value, list | tuple | MappingView):
+    if isinstance(value, list | tuple | KeysView | ValuesView | ItemsView):
         total = _ITEM
         for item in value:
             total += _ITEM + _size(item)

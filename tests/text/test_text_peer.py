@@ -194,9 +194,12 @@ def test_a_call_as_the_template_writes_it_is_read_back(name, tmp_path):
 def test_smollm2_as_its_own_tokenizer_and_template():
     messages = [{"role": "user", "content": Path(__file__).read_text().replace("<|", "< |") + "\x04 12  ½\n\n"}]
     script = """
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
-tokenizer = AutoTokenizer.from_pretrained(question["folder"])
-print(json.dumps(tokenizer.apply_chat_template(question["messages"], add_generation_prompt=True, return_dict=False)))
+text = AutoTokenizer.from_pretrained(question["folder"]).apply_chat_template(
+    question["messages"], add_generation_prompt=True, tokenize=False)
+# AutoTokenizer leaves out the rule for digits that tokenizer.json has.
+print(json.dumps(Tokenizer.from_file(question["folder"] + "/tokenizer.json").encode(text).ids))
 """
     expected = ask_peer(script, {"folder": str(PEER / "hf" / "135M"), "messages": messages})
     with GGUFFile(PEER / "models" / "smollm2-135M-Q8_0.gguf") as file:
