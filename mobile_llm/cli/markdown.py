@@ -15,7 +15,9 @@ UNDECIDED = re.compile(r"[\s\d#>*+_|:.)`~-]*|\s*(```|~~~).*")
 FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([^`]*)")
 MAYBE_FENCE = re.compile(r"\s*(`+|~+)?\s*")
 RULE = re.compile(r" {0,3}([-*_])( *\1){2,} *|(?=.*---)(?=.*\|)[ |:-]+")  # the second is under a table's head
-MARKER = re.compile(r"(?P<indent> *)(?:(?P<heading>#{1,6} +)|(?P<bullet>[-*+] +)|(?P<number>\d{1,4}[.)] )|(?P<quote>> ))?")
+MARKER = re.compile(
+    r"(?P<indent> *)(?:(?P<heading>#{1,6} +)|(?P<bullet>[-*+] +)|(?P<number>\d{1,4}[.)] )|(?P<quote>> ))?"
+)
 # Stars inside a word, as in 2*3*4 and 2**3**4, are arithmetic.
 SPAN = re.compile(
     r"(?<!`)(?P<ticks>`+)(?!`)(?P<code>.+?)(?<!`)(?P=ticks)(?!`)"

@@ -57,17 +57,17 @@ SPECULATION = {
 }
 POWER = {
     "power": Flag("--power", click.Choice(["fast", "balanced", "cool"]), "Speed against heat. Default: balanced."),
-    "max_temp": Flag("--max-temp", Number(min=0, min_open=True), "The battery's temperature limit, in Celsius."),
+    "max_temp": Flag("--max-temp", Number(20, 60), "Pause at this battery temperature, in Celsius. Default: 45."),
     "min_battery": Flag("--min-battery", Number(0, 100), "Stop at this percentage when unplugged."),
     "max_rate": Flag("--max-rate", Number(min=0, min_open=True), "The most tokens a second."),
 }
 SAMPLING = {
     "max_tokens": Flag("--max-tokens -n", Integer(min=1), "The longest reply."),
-    "temperature": Flag("--temperature", Number(min=0), "0 always takes the likeliest token."),
+    "temperature": Flag("--temperature", Number(0, 1000), "0 always takes the likeliest token."),
     "top_k": Flag("--top-k", Integer(min=0), "Sample from this many tokens; 0 for all."),
     "top_p": Flag("--top-p", Number(0, 1), "Sample from this much of the probability."),
     "min_p": Flag("--min-p", Number(0, 1), "Drop tokens below this share of the likeliest."),
-    "repeat_penalty": Flag("--repeat-penalty", Number(min=0, min_open=True), "Discourage recent tokens; 1 is off."),
+    "repeat_penalty": Flag("--repeat-penalty", Number(0.01, 100), "Discourage recent tokens; 1 is off."),
     "presence_penalty": Flag("--presence-penalty", Number(-2, 2), "Discourage tokens already used."),
     "frequency_penalty": Flag("--frequency-penalty", Number(-2, 2), "Discourage tokens by how often they are used."),
     "seed": Flag("--seed", Integer(min=0), "Make sampling repeatable."),

@@ -43,7 +43,7 @@ def wrap(text: Row, width: int, continued: bool = False) -> list[Row]:
 
     Spaces at a break are dropped, as are those that start the text if it is `continued` from a row above.
     """
-    rows = []
+    rows: list[Row] = []
     start = gap = used = 0  # the row's first cell, the last place where it may end, its width so far
     for index, (character, _) in enumerate(text):
         size = cell_width(character)

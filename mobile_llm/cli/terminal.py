@@ -81,7 +81,7 @@ class ProgressBar:
     def __call__(self, label: str, done: int, total: int | None) -> None:
         now = time.monotonic()
         if label != self.label:
-            self.label, self.due = label, now + self.DELAY
+            self.label, self.due = label, now + (self.DELAY if total else 0)  # with no total, no more calls may come
         if total and done >= total:
             self.label = None
             self.clear()
@@ -99,10 +99,11 @@ class ProgressBar:
 
 def bar(label: str, done: int, total: int | None, width: int) -> str:
     """At most `width` characters. Counts in the millions are bytes."""
-    label = " ".join(clean(label).split())[: width // 2]
+    label = " ".join(clean(label).split())
     if not total:
-        return f"{label} {size(done) if done >= 1e6 else done}"[:width]
+        return (f"{label} {size(done) if done >= 1e6 else done}" if done else label)[:width]
     figure = f"{done * 100 // total}% of {size(total)}" if total >= 1e7 else f"{done}/{total}"
+    label = label[: max(width - len(figure) - 7, 0)]
     cells = max(0, min(30, width - len(label) - len(figure) - 2))
     return f"{label} {('━' * (cells * done // total)).ljust(cells, '─')} {figure}"[:width]
 

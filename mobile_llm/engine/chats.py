@@ -21,6 +21,7 @@ from mobile_llm.storage import data_dir, replacing
 
 FORMAT = 1
 ID = re.compile(r"\w[\w-]{0,63}")
+DRAFT = re.compile(r"\.\w{8}\.tmp")  # what a kill in the middle of a save leaves
 ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -116,9 +117,11 @@ def recent(limit: int | None = 20, offset: int = 0) -> list[Summary]:
     found = []
     with contextlib.suppress(FileNotFoundError), os.scandir(folder()) as entries:
         for entry in entries:
-            if entry.name.endswith(".json") and ID.fullmatch(entry.name[:-5]):
-                with contextlib.suppress(OSError):  # deleted meanwhile
+            with contextlib.suppress(OSError):  # deleted meanwhile
+                if entry.name.endswith(".json") and ID.fullmatch(entry.name[:-5]):
                     found.append((entry.stat().st_mtime, entry.name[:-5]))
+                elif DRAFT.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > 3600:
+                    os.unlink(entry.path)
     return [summarise(chat_id, updated) for updated, chat_id in sorted(found, reverse=True)[offset:][:limit]]
 
 

@@ -1,0 +1,95 @@
+"""`mobile-llm chat`."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from mobile_llm.cli import inputs, model_menu, options, slash, terminal
+from mobile_llm.cli.conversation import Conversation
+from mobile_llm.engine import chats
+from mobile_llm.errors import MobileLLMError
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--resume", "-r", is_flag=True, help="Go on from the latest chat.")
+@click.option("--id", "chat_id", metavar="ID", help="Go on from this chat.")
+@options.conversation_options
+@options.sampling_options
+@options.engine_options
+@click.pass_context
+def command(ctx: click.Context, model: str | None, resume: bool, chat_id: str | None, **flags: Any) -> int:
+    """Talk with MODEL: a short name, a .gguf file or owner/repo:QUANT.
+
+    Each turn is saved. From a pipe, each line is a message or a slash command.
+    """
+    saved = chats.load(chat_id) if chat_id else latest_chat() if resume else None
+    model = model or (saved.model if saved else options.read_settings().get("model") or model_menu.pick())
+    with contextlib.closing(Conversation(model, flags)) as talk:
+        if terminal.is_interactive():
+            talk.view.note(f"{talk.llm.name} on {talk.llm.info.gpu or 'the CPU'} · /help")
+        if saved:
+            talk.resume(saved)
+            if options.on_command_line(ctx, "system"):
+                talk.set_system(flags["system"])
+        return at_terminal(talk) if terminal.is_interactive() else from_pipe(talk)
+
+
+def latest_chat() -> chats.Chat:
+    for offset in itertools.count(step=5):
+        if not (found := chats.recent(5, offset)):
+            break
+        for summary in found:
+            if not summary.error:
+                return chats.load(summary.id)
+            terminal.notify(summary.error)
+    raise MobileLLMError("There is no saved chat to resume. Start one with `mobile-llm chat`.")
+
+
+def succeeds(talk: Conversation, action: Callable[..., None], *arguments: Any, **keywords: Any) -> bool:
+    """A refusal is shown, and the chat goes on."""
+    try:
+        action(*arguments, **keywords)
+        return True
+    except BrokenPipeError:
+        raise
+    except (MobileLLMError, OSError) as error:
+        talk.view.note(f"Error: {terminal.describe(error) if isinstance(error, OSError) else error}", style="")
+        return False
+
+
+def from_pipe(talk: Conversation) -> int:
+    failed = False
+    with contextlib.suppress(slash.Leave):
+        for line in inputs.stdin_lines():
+            if line.strip():
+                failed |= not succeeds(talk, slash.handle, talk, line)
+    return int(failed)
+
+
+def at_terminal(talk: Conversation) -> int:
+    from mobile_llm.cli.line_editor import LineEditor
+
+    editor = LineEditor(slash.COMMANDS)
+    warned = False
+    while True:
+        try:
+            draft, editing, talk.draft, talk.editing = talk.draft, talk.editing, "", False
+            sys.stdout.write("\n")
+            line = editor.read(draft)
+            if line is None:
+                raise slash.Leave
+            if line.strip():
+                succeeds(talk, slash.handle, talk, line, replace=editing)
+                warned = False
+        except KeyboardInterrupt:
+            talk.view.note("Ctrl-D or /exit leaves.")
+        except slash.Leave:
+            if warned or succeeds(talk, talk.put_away):
+                return 0
+            talk.view.note("Or copy it to another disk with /save PATH. Leaving again drops the unsaved turns.")
+            warned = True

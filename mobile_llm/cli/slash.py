@@ -1,0 +1,188 @@
+"""The chat's slash commands."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from mobile_llm.cli import inputs, model_menu, terminal
+from mobile_llm.cli.conversation import Conversation, decode_rate
+from mobile_llm.cli.rows import screen_width
+from mobile_llm.engine import chats
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.storage import replacing
+
+COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts is..." is a message
+LISTED_CHATS = 10
+
+
+class Leave(Exception):
+    """The user is done."""
+
+
+def show_help(talk: Conversation, argument: str) -> None:
+    for name, (operand, summary, _) in COMMANDS.items():
+        terminal.notify(f"{f'/{name} {operand}':<14} {summary}")
+    talk.view.note("End a line with \\ to go on below it. Ctrl-C stops a reply. Start with // to send a slash.")
+
+
+def new(talk: Conversation, argument: str) -> None:
+    talk.put_away()
+    talk.begin(talk.system)
+    talk.view.note("New chat.")
+
+
+def last_question(talk: Conversation) -> str:
+    if talk.unanswered is not None:
+        return talk.unanswered
+    if (index := talk.last_question()) == len(talk.chat.messages):
+        raise MobileLLMError("There is no message yet. Type one first.")
+    return talk.chat.messages[index]["content"]
+
+
+def retry(talk: Conversation, argument: str) -> None:
+    talk.ask(last_question(talk), replace=True)
+
+
+def edit(talk: Conversation, argument: str) -> None:
+    question = last_question(talk)
+    if argument:
+        talk.ask(argument, replace=True)
+    elif terminal.is_interactive():
+        talk.draft, talk.editing = question, True
+    else:
+        raise MobileLLMError("Give the new message too: /edit TEXT")
+
+
+def system(talk: Conversation, argument: str) -> None:
+    if argument:
+        talk.set_system(None if argument == "-" else argument)
+    talk.view.note(f"System message: {talk.system}" if talk.system else "No system message.")
+
+
+def path_in(argument: str) -> Path:
+    return Path(os.path.expanduser(argument.strip("'\"")))
+
+
+def file(talk: Conversation, argument: str) -> None:
+    if not argument:
+        raise MobileLLMError("Name the file: /file PATH")
+    text = inputs.attachment(path_in(argument))
+    count = len(talk.llm.tokenizer.encode(text))
+    if count >= talk.llm.context:
+        raise MobileLLMError(
+            f"{argument} has {count} tokens, and the context holds {talk.llm.context}. Send a part, or raise --context."
+        )
+    talk.attachments.append(text)
+    talk.view.note(f"{path_in(argument).name} ({count} tokens) goes with your next message.")
+
+
+def model(talk: Conversation, argument: str) -> None:
+    if argument:
+        talk.switch_model(argument)
+    else:
+        model_menu.show(model_menu.choices(), numbered=False)
+    talk.view.note(f"Model: {talk.llm.name}")
+
+
+def save(talk: Conversation, argument: str) -> None:
+    if not talk.chat.title:
+        raise MobileLLMError("There is nothing to save yet.")
+    if not argument:
+        talk.save()
+        return talk.view.note(f"Saved in {chats.path_of(talk.chat.id)}")
+    path = path_in(argument)
+    if os.path.lexists(path):
+        raise MobileLLMError(f"{path} exists. Choose another name.")
+    text = "\n".join(f"## {each['role'].title()}\n\n{each['content']}\n" for each in talk.chat.messages)
+    with replacing(path) as copy:
+        copy.write(chats.encode(talk.chat) if path.suffix.lower() == ".json" else terminal.clean(text).encode())
+    talk.view.note(f"Wrote {path}")
+
+
+def list_or_open(talk: Conversation, argument: str) -> None:
+    if not argument.isdecimal() or len(argument) > 6:
+        return open_chat(talk, argument) if argument else list_chats(talk)
+    # The numbers are those that were shown, though a save has changed the order since.
+    ids = talk.listed or [each.id for each in chats.recent(LISTED_CHATS)]
+    if not 1 <= int(argument) <= len(ids):
+        raise MobileLLMError(f"There is no chat {argument}. /chats lists them.")
+    open_chat(talk, ids[int(argument) - 1])
+
+
+def list_chats(talk: Conversation) -> None:
+    """The newest few; asked again at once, the few before those."""
+    found = chats.recent(LISTED_CHATS, offset=len(talk.listed))
+    for number, each in enumerate(found, len(talk.listed) + 1):
+        day = time.strftime("%b %d", time.localtime(each.updated))
+        terminal.notify(f"{number:>2} {day} {f'(damaged) {each.id}' if each.error else each.title}"[: screen_width()])
+    talk.listed += [each.id for each in found]
+    if not found:
+        return talk.view.note("No more chats." if talk.listed else "No saved chats.")
+    talk.view.note("/chats N opens one." + " /chats lists more." * (len(found) == LISTED_CHATS))
+
+
+def open_chat(talk: Conversation, chat_id: str) -> None:
+    talk.put_away()
+    chat = chats.load(chat_id)
+    if chat.model != talk.chat.model:
+        try:
+            talk.switch_model(chat.model)
+        except MobileLLMError as error:
+            talk.view.note(f"{error}\nGoing on with {talk.llm.name}.")
+    talk.resume(chat)
+
+
+def stats(talk: Conversation, argument: str) -> None:
+    llm, reply = talk.llm, talk.last
+    lines = {
+        "Model": llm.name,
+        "Runs on": f"{llm.info.gpu or 'CPU'}, {llm.info.kernels or 'NumPy'} kernels",
+        "Why": llm.info.reason,
+        "Context": f"{llm.context_used} of {llm.context} tokens",
+        "Chat": talk.chat.id,
+        "Phone": llm.governor.readings().summary() or "no sensor answers",
+    }
+    if reply:
+        read = reply.prompt_tokens - reply.cached_tokens
+        lines["Read"] = f"{read} tokens in {reply.prefill_seconds:.2f} s, {reply.cached_tokens} reused"
+        lines["Wrote"] = f"{reply.generated_tokens} tokens, {decode_rate(reply) or 0:.1f} tok/s"
+    for label, value in lines.items():
+        talk.view.note(f"{label}: {value}", style="")
+
+
+def leave(talk: Conversation, argument: str) -> None:
+    raise Leave
+
+
+COMMANDS: dict[str, tuple[str, str, Callable[[Conversation, str], None]]] = {
+    "help": ("", "this list", show_help),
+    "new": ("", "start a new chat", new),
+    "retry": ("", "answer again", retry),
+    "edit": ("[TEXT]", "change your last message", edit),
+    "system": ("[TEXT]", "show, set or clear (-)", system),
+    "file": ("PATH", "attach a text file", file),
+    "model": ("[NAME]", "list or switch models", model),
+    "save": ("[PATH]", "copy to .md or .json", save),
+    "chats": ("[N]", "list or open saved chats", list_or_open),
+    "stats": ("", "device, speed, context", stats),
+    "exit": ("", "leave, as Ctrl-D does", leave),
+}
+ALIASES = {"?": "help", "quit": "exit", "bye": "exit"}
+
+
+def handle(talk: Conversation, line: str, *, replace: bool = False) -> None:
+    """Carry out a command, or send a message."""
+    found = COMMAND.fullmatch(line.strip())
+    name = ALIASES.get(found[1].lower(), found[1].lower()) if found else None
+    if name != "chats":
+        talk.listed = []
+    if not found:
+        return talk.ask(line[1:] if re.match(r"//[A-Za-z?]", line) else line, replace=replace)
+    if name not in COMMANDS:
+        raise MobileLLMError(f"There is no command /{found[1]}. See /help, or start with // to send it.")
+    operand, _, action = COMMANDS[name]
+    if found[2] and not operand:
+        raise MobileLLMError(f"/{name} takes nothing after it.")
+    action(talk, found[2] or "")
