@@ -9,4 +9,4 @@ from mobile_llm.weights import store
 def command(models: tuple[str, ...]) -> None:
     """Delete stored models, or their unfinished downloads. Files outside the store are never deleted."""
     for model in models:
-        terminal.notify(f"Deleted {model} ({terminal.size(store.remove(model))}).")
+        terminal.notify(f"Deleted the stored copy of {model} ({terminal.size(store.remove(model))}).")

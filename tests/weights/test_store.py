@@ -377,5 +377,5 @@ def test_commands(capsys):
     assert json.loads(run("list", "--json").out) == [{"name": "me/tiny:Q4_0", "size": len(MODEL), "path": path}]
     assert "has no Q2_K. Choose one of: Q4_0, Q8_0." in run("pull", "me/tiny:Q2_K", status=1).err
     assert run("list", "--catalogue").out.split()[:3] == ["smollm2-135m", "145", "MB"]
-    assert "Deleted me/tiny" in run("rm", "me/tiny").err
+    assert "Deleted the stored copy of me/tiny" in run("rm", "me/tiny").err
     assert "No stored model" in run("rm", "me/tiny", status=1).err
