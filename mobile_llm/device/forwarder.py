@@ -24,7 +24,7 @@ WORDS = 14
 CL_INVALID_OPERATION = -59
 
 # Functions that return an object and that a driver may lack, as too new or deprecated, with how many arguments they
-# take. The last one receives the error code; clSVMAlloc has none.
+# take, since the last one receives the error code; 0 where none does.
 OPTIONAL_CREATORS = {
     "clCloneKernel": 2,
     "clCreateBufferWithProperties": 6,
@@ -50,6 +50,7 @@ OPTIONAL_CREATORS = {
     "clEnqueueMapImage": 12,
     "clLinkProgram": 9,
     "clGetExtensionFunctionAddressForPlatform": 0,
+    "clGetExtensionFunctionAddress": 0,
     "clSVMAlloc": 0,
 }
 REQUIRED = (
