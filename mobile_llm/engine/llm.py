@@ -15,7 +15,7 @@ from mobile_llm.backends.ops import Floats, Plan
 from mobile_llm.device import ram
 from mobile_llm.engine import saved, turns
 from mobile_llm.engine.generator import Generator
-from mobile_llm.engine.machine import Machine
+from mobile_llm.engine.machine import Listeners, Machine
 from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended, whole
 from mobile_llm.engine.reply import Reply
 from mobile_llm.engine.sampling import Sampler
@@ -73,15 +73,14 @@ class LLM:
         check("ignore_memory", ignore_memory, SWITCH)
         check("notify", notify, Rule("a function", callable), optional=True)
         check("progress", progress, Rule("a function", callable), optional=True)
-        self.notify = notify or logging.getLogger("mobile_llm").warning
-        self.progress, self.speculate, self.kv = progress, speculate, kv
-        self._path_options = {"device": device, "kernels": kernels, "ignore_memory": ignore_memory}
+        self.speculate, self.kv = speculate, kv
+        self._listeners = listeners = Listeners(notify or logging.getLogger("mobile_llm").warning, progress)
         self._cut = turns.Cut()
 
         with contextlib.ExitStack() as opened:
-            self.governor = Governor(power, max_temp, min_battery, max_rate, notify=self._notify)
+            self.governor = Governor(power, max_temp, min_battery, max_rate, notify=listeners.notify)
             opened.callback(self.governor.close)
-            self._file = file = opened.enter_context(GGUFFile(store.resolve(model, self._progress)))
+            self._file = file = opened.enter_context(GGUFFile(store.resolve(model, listeners.progress)))
             self.path = file.path
             self.name = self.path.stem if os.path.isfile(os.path.expanduser(model)) else str(model)
             loaded = models.load(file, context and int(context))
@@ -90,11 +89,36 @@ class LLM:
             self.context = int(context or min(DEFAULT_CONTEXT, loaded.short_context))
             self.vocabulary = loaded.plan.vocabulary
             self.defaults = recommended(file.metadata)
-            self._state = State(loaded.plan, partial(self._open_backend, loaded.plan))
-            self._machine = Machine(self._state, self.governor, self._progress)
+            opener = self._opener(
+                loaded.plan,
+                device=device,
+                kernels=kernels,
+                ignore_memory=ignore_memory,
+                notify=listeners.notify,
+                progress=listeners.progress,
+            )
+            self._state = State(loaded.plan, opener)
+            opened.callback(self._state.close)
+            self._machine = Machine(self._state, self.governor, listeners.progress)
             self._opened = opened.pop_all()
         if self.context > loaded.trained_context:
             self.notify(f"The model was trained on {loaded.trained_context} tokens; past them its replies get worse.")
+
+    @property
+    def notify(self) -> Callable[[str], None]:
+        return self._listeners.on_notice
+
+    @notify.setter
+    def notify(self, callback: Callable[[str], None]) -> None:
+        self._listeners.on_notice = callback
+
+    @property
+    def progress(self) -> Callable[[str, int, int], None] | None:
+        return self._listeners.on_progress
+
+    @progress.setter
+    def progress(self, callback: Callable[[str, int, int], None] | None) -> None:
+        self._listeners.on_progress = callback
 
     @property
     def backend(self) -> Backend:
@@ -217,10 +241,9 @@ class LLM:
     def close(self) -> None:
         """Free the model. A reply under way ends."""
         if not self._machine.closed:
-            with self._machine.taken_by(None), self._opened:
+            with self._machine.taken_by(None):
                 self._machine.closed = True
-                self._state.forget(0)
-                self.backend.close()
+                self._opened.close()
             saved.wait()
 
     def __enter__(self) -> Self:
@@ -229,25 +252,11 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_backend(self, plan: Plan, failed: Backend | None) -> Backend:
+    def _opener(self, plan: Plan, **settings: Any) -> Callable[..., Backend]:
+        """It must not refer to this object, or dropping a model would leave its weights to the cycle collector."""
         from mobile_llm.backends.choose import open_backend
 
-        return open_backend(
-            plan,
-            **self._path_options,
-            context=self.context,
-            kv=self.kv,
-            notify=self._notify,
-            progress=self._progress,
-            failed=failed,
-        )
-
-    def _notify(self, text: str) -> None:
-        self.notify(text)
-
-    def _progress(self, label: str, done: int, total: int) -> None:
-        if self.progress:
-            self.progress(label, done, total)
+        return partial(open_backend, plan, context=self.context, kv=self.kv, **settings)
 
     def _state_key(self) -> bytes:
         return saved.key_of(self._file.identity, self.context, self.kv, self.backend.state_format)

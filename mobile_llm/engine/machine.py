@@ -18,6 +18,21 @@ class User(Protocol):
 
 
 @dataclass
+class Listeners:
+    """The user's callbacks. They may be replaced at any time, so the parts are given these methods instead."""
+
+    on_notice: Callable[[str], None]
+    on_progress: Callable[[str, int, int], None] | None
+
+    def notify(self, text: str) -> None:
+        self.on_notice(text)
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if self.on_progress:
+            self.on_progress(label, done, total)
+
+
+@dataclass
 class Machine:
     """What the replies of one model share. They take turns: a new user of the backend ends the last one."""
 
@@ -36,8 +51,8 @@ class Machine:
     @contextlib.contextmanager
     def taken_by(self, user: User | None) -> Iterator[None]:
         """The last user may be in a long prefill or a pause on another thread, so it is cancelled before the wait."""
-        if self.user:
-            self.user.cancel()
+        if last := self.user:
+            last.cancel()
         with self.lock:
             self.check_open()
             if self.user:

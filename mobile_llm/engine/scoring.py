@@ -43,8 +43,8 @@ class Scoring(Iterator[Floats]):
         state = self._machine.state
         self._machine.governor.begin(self._cancelled)
         while True:
-            state.seek(0)
             try:
+                state.seek(0)
                 rows = 0
                 for block in self._score():
                     rows += len(block)
@@ -52,6 +52,8 @@ class Scoring(Iterator[Floats]):
                         yield block[self._done - rows :]
                 return
             except DeviceError:
+                if state.broken:
+                    raise
                 state.fail()
 
     def _score(self) -> Iterator[Floats]:

@@ -37,7 +37,7 @@ class Costs:
     def record(self, size: int, seconds: float) -> None:
         if size == 1:
             self._single.append(max(seconds, 1e-9))
-        else:
+        elif self._single:
             self._add(size, max(1.0, seconds / median(self._single)))
         self._steps += 1
         if self._steps % AGEING_STEPS == 0:

@@ -24,12 +24,12 @@ class State:
     `torn` is set for as long as a change is under way.
     """
 
-    def __init__(self, plan: ops.Plan, open_backend: Callable[[Backend | None], Backend]) -> None:
+    def __init__(self, plan: ops.Plan, open_backend: Callable[..., Backend]) -> None:
         self.recurrent = any(isinstance(op, ops.DeltaRule) for op in plan.ops)  # not even one token can be rewound
         self._convolves = any(isinstance(op, ops.Conv) for op in plan.ops)
         self._caches = {op.cache for op in plan.ops if isinstance(op, ops.Attention)}
         self._open_backend = open_backend
-        self.backend = open_backend(None)
+        self.backend = open_backend(failed=None)
         self.tokens: list[int] = []
         self.checkpoints: list[Snapshot] = []  # by position
         self.undo: Snapshot | None = None  # a recurrent model's checkpoint from before a draft
@@ -84,7 +84,7 @@ class State:
     def seek(self, position: int) -> None:
         """Go to `position`, or as close before it as is possible. Every run of submissions begins with this."""
         if self.broken:
-            self.backend = self._open_backend(self.backend)
+            self.backend = self._open_backend(failed=self.backend)
             self.broken = False
         backend = self.backend
         self.forget(position)
@@ -122,3 +122,7 @@ class State:
         """After a DeviceError. The next `seek` opens the next path."""
         self.forget(0)
         self.broken = True
+
+    def close(self) -> None:
+        self.forget(0)
+        self.backend.close()

@@ -81,8 +81,8 @@ class ScriptedLLM(LLM):
         self.prompts = []  # the text of each prompt that has been read
         super().__init__(path, **options)
 
-    def _open_backend(self, plan, failed):
-        return ScriptedBackend(self.vocabulary, self.context, self.delay)
+    def _opener(self, plan, **settings):
+        return lambda failed: ScriptedBackend(self.vocabulary, self.context, self.delay)
 
     def _generator(self, *arguments):
         generator = super()._generator(*arguments)
