@@ -82,7 +82,7 @@ def execute(arguments: list[str] | None = None) -> int:
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+            stream.reconfigure(encoding="utf-8", errors="replace")
     status = execute()
     try:
         sys.stdout.flush()

@@ -49,7 +49,7 @@ def parse_prompts(text: str, name: str) -> list[Prompt]:
         if not line.strip():
             continue
         try:
-            fields = json.loads(line)
+            fields = json.loads(line, parse_constant=lambda _: None)  # NaN is a table's empty cell
             fields = {"prompt": fields} if isinstance(fields, str) else fields
             content = fingerprint(fields)
         except (ValueError, RecursionError) as error:
@@ -81,6 +81,9 @@ def fault_of(fields: object) -> str | None:
 def start_reply(llm: "LLM", fields: Mapping[str, Any], *, raw: bool = False, **defaults: Any) -> "Reply":
     """Begin on a "prompt" or "messages". The ROW_OPTIONS among the fields go before the defaults."""
     options = defaults | {name: fields[name] for name in ROW_OPTIONS if fields.get(name) is not None}
+    for name, value in options.items():
+        if isinstance(value, float) and value.is_integer():  # tables export a count as 5.0
+            options[name] = int(value)
     if raw:
         if "messages" in fields or options.keys() & {"system", "think"}:
             raise MobileLLMError("--raw uses no chat template, so it takes no messages, system message or thinking.")

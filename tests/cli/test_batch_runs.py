@@ -29,7 +29,7 @@ def texts():
 def test_each_form_of_row(command):
     write(
         "a\u2028b",
-        {"id": 7, "prompt": "bcd", "max_tokens": 2, "note": "mine"},
+        {"id": 7, "prompt": "bcd", "max_tokens": 2.0, "seed": float("nan"), "note": "mine"},
         {"messages": [{"role": "user", "content": "e"}], "system": "own"},
     )
     assert command(*BATCH, "--system", "shared")[:2] == (0, "")

@@ -137,3 +137,8 @@ def test_a_closed_pipe_is_quiet():
 def test_the_progress_bar_fits_the_screen():
     assert terminal.bar("Reading", 500, 2000, 39) == "Reading ━━━━━───────────────── 500/2000"
     assert terminal.bar("\x1b" + "long " * 20, 5 * 10**8, 10**9, 39) == "long long long long ━━─── 50% of 1.0 GB"
+
+
+def test_output_is_utf8_in_any_locale():
+    line = [sys.executable, "-m", "mobile_llm", "café"]
+    assert "café" in subprocess.run(line, capture_output=True, env={"PYTHONIOENCODING": "ascii"}).stderr.decode()
