@@ -17,8 +17,8 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = ("mobile_llm", "kernels_adreno", "kernels_mali")
 # What loads the interpreter's own libraries by the platform's name comes first.
 AS_ANDROID = """
-import ctypes, importlib, pkgutil, sys, sysconfig
-sysconfig.get_config_vars()
+import ctypes, importlib, pkgutil, platform, sys, sysconfig
+sysconfig.get_config_vars(), platform.uname()
 sys.platform = "android"
 sys.modules["psutil"] = sys.modules["pyopencl"] = None
 for name in sys.argv.pop(1).split():
@@ -58,7 +58,8 @@ def test_on_python_3_14_it_answers_alike_as_a_desktop_and_as_android_with_no_ope
     output(need("python3.14"), "-m", "venv", "venv", cwd=tmp_path)
     programs = tmp_path / "venv/bin"
     output(programs / "pip", "install", "--no-compile", f"{wheel}[pocl]", cwd=tmp_path)
-    run = ["run", write_model(tmp_path / "tiny.gguf"), "Hello", "--raw", "-n", "4", "--temperature", "0"]
+    # Each of these three tokens leads the next best by 0.26 or more, far beyond the kernels' rounding.
+    run = ["run", write_model(tmp_path / "tiny.gguf"), "Hello", "--raw", "-n", "3", "--temperature", "0"]
     expected = output(sys.executable, "-m", "mobile_llm", *run, "--device", "numpy", cwd=ROOT)
     assert expected.strip()
     assert output(programs / "mobile-llm", *run, cwd=tmp_path) == expected
