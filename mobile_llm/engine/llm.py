@@ -84,8 +84,9 @@ class LLM:
             self.path = file.path
             self.name = self.path.stem if os.path.isfile(os.path.expanduser(model)) else str(model)
             loaded = models.load(file, context and int(context))
-            if file.get("tokenizer.ggml.model", str, "") == "gpt2" and "tokenizer.ggml.pre" in file.metadata:
-                word_rule(file.get("tokenizer.ggml.pre", str))  # refused now, not after loading the weights
+            kind, rule = (file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+            if str(kind) == "gpt2" and isinstance(rule, str):
+                word_rule(rule)  # an unknown one is refused now, not after loading the weights
             self.context = int(context or min(DEFAULT_CONTEXT, loaded.short_context))
             self.vocabulary = loaded.plan.vocabulary
             self.defaults = recommended(file.metadata)
@@ -163,7 +164,7 @@ class LLM:
         encode = partial(self.prompt_tokens, think=think, tools=tools)
         if drop_old_turns:
             room = self.context // 4 if chosen.max_tokens is None else min(chosen.max_tokens, self.context // 2)
-            prompt, cut, dropped = turns.fit(messages, encode, self.context - max(room, 1), self._cut)
+            prompt, cut, dropped = turns.fit(messages, encode, self.context, max(room, 1), self._cut)
         else:
             prompt, cut, dropped = encode(messages), self._cut, 0
         stream = ReplyStream(self.tokenizer, chosen.stop, None if constraint else prompt, None if constraint else tools)

@@ -71,9 +71,8 @@ class Sampler:
         """Move on to the next position."""
         self.draw = self.random.random()
         if self.counted and self.offsets is not None:
-            self.offsets[token] -= self.options.frequency_penalty + self.options.presence_penalty * (
-                token not in self.used
-            )
+            presence = 0.0 if token in self.used else self.options.presence_penalty
+            self.offsets[token] -= presence + self.options.frequency_penalty
             self.used.add(token)
             self.largest_offset = max(self.largest_offset, self.offsets[token])
         if self.repeats is not None:

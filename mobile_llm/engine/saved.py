@@ -11,7 +11,8 @@ import os
 import shutil
 import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,8 @@ TOTAL_BYTES = 1 << 30  # for all saved states; the least recently used go first
 SPARE_BYTES = 512 << 20  # of the disk are left for things that cannot be rebuilt
 ABANDONED_SECONDS = 600  # after which an unfinished file is taken for that of a killed process
 
-_writer = ThreadPoolExecutor(1, "save-state")  # one thread, so writes keep their order; Python waits for it at exit
+_writer = futures.ThreadPoolExecutor(1, "save-state")  # one thread keeps the order; Python waits for it at exit
+_latest: deque[futures.Future[None]] = deque(maxlen=1)
 
 
 class Saved(NamedTuple):
@@ -45,15 +47,14 @@ def path_of(name: str) -> Path:
 def write(name: str, key: bytes, saved: Saved) -> None:
     """Returns at once: the checksum and the disk are left to another thread."""
     try:
-        _writer.submit(_write, path_of(name), key, saved)
+        _latest.append(_writer.submit(_write, path_of(name), key, saved))
     except RuntimeError:  # Python is exiting
         _write(path_of(name), key, saved)
 
 
 def wait() -> None:
     """Return once every write is done."""
-    with contextlib.suppress(RuntimeError):  # Python is exiting, and has waited
-        _writer.submit(int).result()
+    futures.wait(list(_latest))
 
 
 def read(name: str, key: bytes) -> Saved | None:

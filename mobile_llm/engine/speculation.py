@@ -1,5 +1,6 @@
 """Guesses the next tokens from earlier text, and decides how many guesses are worth a place in the next step."""
 
+import math
 from collections import deque
 from collections.abc import Collection
 from itertools import count
@@ -10,43 +11,58 @@ from mobile_llm.backends.base import FEW_TOKENS
 NGRAMS = (4, 2, 1)
 # How often a match of each length goes on for one more token, until the reply has shown otherwise. The length 0 stands
 # for a copy taken up again just after the place where it broke off.
-PRIOR = (0.4, 0.1, 0.25, 0.4, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.8, 0.9)
+PRIOR = (0.5, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.9)
 LONGEST = len(PRIOR) - 1
-LEARNING_RATE = 0.12
+LEARNING_RATE = 0.4  # for the log-odds of one length
+SHARED_RATE = 0.5  # for those of all: a reply that has been copying will go on to
 EDIT_TOKENS = 6  # how far an edit may move the text
 LEAST_CHANCE = 0.3  # a guess that is less likely than this is not worth its logits' way to the host
 MARGIN = 1.1  # a draft must promise this gain
 EXTRA_TOKEN_COST = 0.15  # in steps, until measured
-AGEING_STEPS = 200  # one measurement of each cost is forgotten this often, so that a bad patch rules nothing out
+AGEING_STEPS = 128  # one measurement of each cost is forgotten this often, so that a bad patch rules nothing out
 
 
 class Costs:
     """The time of a step of each size, in steps of one token. Medians, since a phone is never quiet."""
 
     def __init__(self) -> None:
-        self._prior = {size: 1 + EXTRA_TOKEN_COST * (size - 1) for size in range(2, FEW_TOKENS + 1)}
-        self._ratios = {size: deque([cost] * 2, maxlen=5) for size, cost in self._prior.items()}
         self._single: deque[float] = deque(maxlen=5)  # seconds
+        self._ratios: dict[int, deque[float]] = {size: deque(maxlen=5) for size in range(2, FEW_TOKENS + 1)}
+        self._extras = deque([EXTRA_TOKEN_COST] * 2, maxlen=5)  # the cost of a token past the first, at any size
         self._steps = 0
-        self.of = {1: 1.0} | self._prior
+        self._estimate()
 
     @property
     def known(self) -> bool:
-        return len(self._single) >= 2
+        return bool(self._single)
 
     def record(self, size: int, seconds: float) -> None:
+        self._steps += 1
         if size == 1:
             self._single.append(max(seconds, 1e-9))
         elif self._single:
-            self._add(size, max(1.0, seconds / median(self._single)))
-        self._steps += 1
+            ratio = max(1.0, seconds / median(self._single))
+            self._ratios[size].append(ratio)
+            self._extras.append((ratio - 1) / (size - 1))
+            self._estimate()
         if self._steps % AGEING_STEPS == 0:
-            for each, cost in self._prior.items():
-                self._add(each, cost)
+            self._extras.append(EXTRA_TOKEN_COST)
+            for ratios in filter(None, self._ratios.values()):
+                ratios.popleft()
+            self._estimate()
 
-    def _add(self, size: int, ratio: float) -> None:
-        self._ratios[size].append(ratio)
-        self.of[size] = median(self._ratios[size])
+    def _estimate(self) -> None:
+        """Kernels take tokens in tiles, so each size has its own cost. Until it is measured, a line stands in."""
+        extra = median(self._extras)
+        self.of = {1: 1.0} | {
+            size: median(ratios if len(ratios) > 2 else [*ratios, 1 + extra * (size - 1)])
+            for size, ratios in self._ratios.items()
+        }
+
+
+def _longer(length: int) -> int:
+    """The length of a match after one more token."""
+    return min(length + 1 if length else NGRAMS[0], LONGEST)
 
 
 class Drafter:
@@ -58,7 +74,8 @@ class Drafter:
         self._index: dict[tuple[int, ...], int] = {}  # n-gram -> the position after its latest occurrence
         for n in NGRAMS:
             self._index.update(zip(zip(*(prompt[start:] for start in range(n)), strict=False), count(n)))
-        self._chances = list(PRIOR)
+        self._odds = [math.log(chance / (1 - chance)) for chance in PRIOR]
+        self._copying = 0.0  # added to them all
         self._source: int | None = None  # the position of the token expected next
         self._length = 0  # of the match that ends there
         self._broken = (0, -EDIT_TOKENS)  # where the last long match broke off: in its source, and in the reply
@@ -68,9 +85,11 @@ class Drafter:
         tokens.append(token)
         hit = source is not None and tokens[source] == token
         if source is not None:
-            self._chances[self._length] += LEARNING_RATE * (hit - self._chances[self._length])
+            surprise = hit - self._chance(self._length)
+            self._odds[self._length] += LEARNING_RATE * surprise
+            self._copying += SHARED_RATE * surprise
             if hit:
-                self._source, self._length = source + 1, min(max(self._length + 1, 4 * (not self._length)), LONGEST)
+                self._source, self._length = source + 1, _longer(self._length)
             elif self._length >= NGRAMS[0]:
                 self._broken = source, len(tokens)
         if not hit:
@@ -94,15 +113,18 @@ class Drafter:
         length, chance, expected, best, best_rate = self._length, 1.0, 1.0, 0, MARGIN
         for position in range(self._source, self._source + min(most, FEW_TOKENS - 1)):
             guess = tokens[position] if position < len(tokens) else guesses[position - len(tokens)]
-            chance *= self._chances[length]
+            chance *= self._chance(length)
             if chance < LEAST_CHANCE or guess in self._end_tokens:
                 break
             guesses.append(guess)
-            length, expected = min(length + 1 if length else 4, LONGEST), expected + chance
+            length, expected = _longer(length), expected + chance
             rate = expected / (cost[len(guesses) + 1] + self._replays * (1 - chance) * cost[len(guesses)])
             if rate > best_rate:
                 best, best_rate = len(guesses), rate
         return guesses[:best]
+
+    def _chance(self, length: int) -> float:
+        return (1 + math.tanh((self._odds[length] + self._copying) / 2)) / 2
 
     def _match_length(self, position: int) -> int:
         tokens, limit = self._tokens, min(position, LONGEST)

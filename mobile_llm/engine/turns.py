@@ -40,8 +40,8 @@ class Fitted(NamedTuple):
     dropped: int  # messages
 
 
-def fit(messages: Messages, encode: Callable[[Messages], list[int]], limit: int, last: Cut) -> Fitted:
-    """A prompt of at most `limit` tokens if there is one, or else the shortest: system messages and the last turn."""
+def fit(messages: Messages, encode: Callable[[Messages], list[int]], context: int, room: int, last: Cut) -> Fitted:
+    """A prompt that leaves `room` for the reply, if it can. System messages and the last turn always stay."""
     cleaned = clean_messages(messages)
     questions = [index for index, message in enumerate(cleaned) if message["role"] == "user"]
     starts = [0, *questions[1:]]
@@ -58,10 +58,12 @@ def fit(messages: Messages, encode: Callable[[Messages], list[int]], limit: int,
 
     if last.start in starts and checksum(last.start) == last.checksum:
         starts = starts[starts.index(last.start) :]
-    start = starts[0]
-    if len(starts) > limit // SMALLEST_TURN or len(prompt(start)) > limit:
-        # Every new cut means reading all the rest again, so it frees half of the room.
-        target = (len(prompt(starts[-1])) + limit) // 2
-        starts = starts[-(limit // SMALLEST_TURN + 1) :]
-        start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda each: len(prompt(each)) <= target)]
+    start, most_turns = starts[0], context // SMALLEST_TURN + 1
+    if len(starts) > most_turns or len(prompt(start)) > context - room:
+        free = context - len(prompt(starts[-1]))
+        spare = free - min(room, (free + 1) // 2)  # for old turns: a long question does not cost them all
+        if len(starts) > most_turns or len(prompt(start)) > context - free + spare:
+            # Every new cut means reading all the rest again, so it leaves half of that space empty.
+            target, starts = context - free + spare // 2, starts[-most_turns:]
+            start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: len(prompt(at)) <= target)]
     return Fitted(prompt(start), Cut(start, checksum(start)), len(messages) - len(kept(start)))

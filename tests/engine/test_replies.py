@@ -151,6 +151,8 @@ def test_old_turns_go_whole_and_seldom():
             llm.chat([*messages, user("x" * 700)])
         assert llm.chat([user("a"), assistant("b")] * 20 + HI).dropped_messages > 0
         assert llm.chat([user("a"), assistant("b"), *HI]).dropped_messages == 0
+        assert llm.chat([user("a"), assistant("b"), user("x" * 480)]).dropped_messages == 0
+        assert llm.chat([user("a"), assistant("b"), user("x" * 581)]).dropped_messages == 2
 
 
 def test_a_low_battery_ends_the_reply_with_its_sentence():

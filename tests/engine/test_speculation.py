@@ -49,13 +49,13 @@ def test_drafting_stops_where_guesses_keep_failing():
 
 def test_a_slow_spell_does_not_end_drafting_for_good():
     costs = costs_of(3.0)
-    for _ in range(3 * speculation.AGEING_STEPS):
+    for _ in range(5 * speculation.AGEING_STEPS):
         costs.record(1, 1.0)
     assert max(steps_for(list(range(50)), list(range(50)), costs)) == 8
 
 
 def test_drafts_reach_the_backend_and_keep_to_the_limits(monkeypatch):
-    monkeypatch.setattr(Costs, "_add", lambda *_: None)
+    monkeypatch.setattr(Costs, "_estimate", lambda self: setattr(self, "of", dict.fromkeys(range(1, 9), 1.0)))
     text = "Pack my box with five dozen liquor jugs, quickly now."
     with scripted_llm(text, context=120) as llm:
         reply = llm.chat([user(text)])
