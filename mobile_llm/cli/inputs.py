@@ -1,14 +1,18 @@
 """Reads the text files that users hand us."""
 
+import contextlib
 import io
+import select
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from mobile_llm.cli import terminal
 from mobile_llm.errors import MobileLLMError
 
 MAX_PROMPT_BYTES = 8_000_000  # far more than any context holds
 MAX_CORPUS_BYTES = 128_000_000
+PATIENCE_SECONDS = 3
 
 
 def read_text(path: Path, limit: int = MAX_PROMPT_BYTES) -> str:
@@ -21,14 +25,17 @@ def read_text(path: Path, limit: int = MAX_PROMPT_BYTES) -> str:
 
 def read_stdin() -> str:
     """All that is piped in; nothing from a terminal."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return ""
+    with contextlib.suppress(io.UnsupportedOperation):  # it has no descriptor
+        if not select.select([sys.stdin], [], [], PATIENCE_SECONDS)[0]:
+            terminal.notify("Waiting for piped input. If there is none, add < /dev/null.")
     return decode(sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1), "The input")
 
 
 def stdin_lines() -> Iterator[str]:
     """Each line as soon as it comes."""
-    while sys.stdin and (line := sys.stdin.buffer.readline(MAX_PROMPT_BYTES + 1)):
+    while line := sys.stdin.buffer.readline(MAX_PROMPT_BYTES + 1):
         yield from decode(line, "The input").removesuffix("\n").split("\n")
 
 

@@ -1,7 +1,6 @@
 """The `mobile-llm` command: finds a subcommand, and turns every failure into a line or two."""
 
 import importlib
-import io
 import os
 import signal
 import sys
@@ -80,9 +79,10 @@ def execute(arguments: list[str] | None = None) -> int:
 
 
 def main() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="replace")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115 - a closed stream is None
+        stream.reconfigure(encoding="utf-8", errors="replace")
+        setattr(sys, name, stream)
     status = execute()
     try:
         sys.stdout.flush()

@@ -24,7 +24,7 @@ def is_screen(stream: TextIO) -> bool:
 
 
 def is_interactive() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+    return sys.stdin.isatty() and sys.stdout.isatty()
 
 
 def in_foreground() -> bool:

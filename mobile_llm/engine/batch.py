@@ -5,6 +5,8 @@ may be added, moved or removed between runs.
 """
 
 import collections
+import contextlib
+import errno
 import fcntl
 import hashlib
 import io
@@ -12,11 +14,13 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mobile_llm.engine.chats import well_formed
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.storage import cache_dir
 
 if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
@@ -111,20 +115,23 @@ class ReplyFile:
             raise MobileLLMError(f"{path} is not a regular file, so a run could not resume from it. Name a file.")
         self.path = path
         self.settings = fingerprint(settings)
-        self.file = io.FileIO(path, "a+", opener=lambda name, flags: os.open(name, flags, 0o600))
-        try:
+        with contextlib.ExitStack() as self.opened:
+            self.file = self.opened.enter_context(io.FileIO(path, "a", opener=partial(os.open, mode=0o600)))
             self.lock()
             self.done = set(self.recover())
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self.file.close()
+            self.close = self.opened.pop_all().close
 
     def lock(self) -> None:
         try:
-            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK):
+                    raise
+                # A file system without locks, as shared storage can be: a file of ours stands in.
+                stand_in = cache_dir() / "locks" / fingerprint(os.path.realpath(self.path))
+                stand_in.parent.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(self.opened.enter_context(stand_in.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise MobileLLMError(f"Another run is writing {self.path}. Let it finish, or stop it.") from None
 

@@ -1,4 +1,6 @@
 import contextlib
+import errno
+import fcntl
 import json
 import re
 from pathlib import Path
@@ -101,11 +103,19 @@ def test_while_charging_waits_for_the_charger(command, monkeypatch):
     assert texts() == ["A"]
 
 
-def test_a_second_run_is_refused(command):
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_second_run_is_refused(command, monkeypatch, has_locks):
+    def flock(file, operation, real=fcntl.flock):
+        if not has_locks and Path(file.name) == OUTPUT:
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        real(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
     write("a")
     with contextlib.closing(batch.ReplyFile(OUTPUT, {})):
         assert "Another run" in command(*BATCH).err
     assert OUTPUT.read_bytes() == b""
+    assert command(*BATCH).status == 0
 
 
 def test_other_settings_are_refused(command):

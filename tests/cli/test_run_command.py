@@ -142,3 +142,7 @@ def test_the_progress_bar_fits_the_screen():
 def test_output_is_utf8_in_any_locale():
     line = [sys.executable, "-m", "mobile_llm", "café"]
     assert "café" in subprocess.run(line, capture_output=True, env={"PYTHONIOENCODING": "ascii"}).stderr.decode()
+
+
+def test_closed_streams_are_no_error():
+    assert subprocess.run(["sh", "-c", '"$0" -m mobile_llm --help <&- >&- 2>&-', sys.executable]).returncode == 0
