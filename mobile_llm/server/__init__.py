@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's API and a chat page."""
+"""OpenAI's API and a chat page, over one loaded model."""

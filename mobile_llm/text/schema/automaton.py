@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from mobile_llm.text.schema.rules import Array, Choice, Literals, Number, Object, Rule, String
+from mobile_llm.text.schema.rules import Array, Choice, Literals, Number, Object, Rule, Schema, String
 
 MAX_TRANSITIONS = 100_000  # remembered at once
 MAX_INDENT = 32
@@ -104,7 +104,9 @@ class InValue(NamedTuple):
     after: Between
 
 
-Frame: TypeAlias = InLiteral | InNumber | InString | Unopened | Between | InKey | AfterKey | InValue | None  # None: ended
+Frame: TypeAlias = (
+    InLiteral | InNumber | InString | Unopened | Between | InKey | AfterKey | InValue | None
+)  # None: ended
 
 
 class State:
@@ -258,6 +260,17 @@ class Automaton:
             else:
                 others.append(frame)
         return room, state if room < 0 else self.state(others)
+
+
+def can_write(schema: Schema, text: str) -> bool:
+    """Whether decoding under the schema could give this text. If so, it validates."""
+    automaton = Automaton()
+    state = automaton.start(schema.root, 0)
+    for byte in text.encode():
+        if (following := automaton.step(state, byte)) is None:
+            return False
+        state = following
+    return state.complete
 
 
 def in_string(frame: InString, byte: int) -> Iterator[Frame]:

@@ -69,14 +69,16 @@ class Vocabulary:
 
     @functools.cached_property
     def plain_lengths(self) -> NDArray[np.int32]:
-        lengths = (len(text.decode(errors="replace")) if PLAIN.fullmatch(text) else NOT_PLAIN for text in self.token_bytes)
+        lengths = (
+            len(text.decode(errors="replace")) if PLAIN.fullmatch(text) else NOT_PLAIN for text in self.token_bytes
+        )
         return np.fromiter(lengths, np.int32, len(self.token_bytes))
 
     def mask(self, state: State) -> NDArray[np.bool_]:
         if state in self.masks:
             self.masks[state] = self.masks.pop(state)  # now the last to be dropped
             return np.unpackbits(self.masks[state], count=len(self.token_bytes)).view(np.bool_)
-        # Inside a string nearly every token is allowed: one comparison settles the plain ones, and few are left to walk.
+        # Inside a string nearly every token is allowed: one comparison settles the plain ones, and few need a walk.
         room, fussy = self.automaton.split(state)
         if room < 0:
             mask = np.zeros(len(self.token_bytes), np.bool_)

@@ -1,0 +1,249 @@
+"""The constraint against the jsonschema package, by random walks through random schemas."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from jsonschema import Draft202012Validator
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.text.schema import Constraint, Schema, Vocabulary, automaton, can_write, constraint
+
+WORDS = ['{"', '":', '": "', '",', '"}', '"]', '":1,"a"', "a\n", "\n  ", "true", "null", "12", "-0", ".5", "e+", "ab"]
+WORDS += ["abcd", "é", "你好", "🙂", '\\"', "\\n", "\\ud83d", "\\ude42", "\\u00e9", '""', "[]", "{}", "},{", 'é"']
+BROKEN = [b"\xe4\xbd", b"\xa0\xe5", b"a\xf0\x9f", b"\xed\xa0", b"\xe0\x80", b"\xc0\x80", b"\xf4\x90", b'\xbd"', b""]
+TOKENS = [bytes([byte]) for byte in range(256)] + [word.encode() for word in WORDS] + BROKEN + [b"ab"]
+# Mostly punctuation, so that walks close what they open.
+WEIGHTS = np.array([60 if text in (b'"', b"}", b"]", b",") else 6 if len(text) > 1 else 1 for text in TOKENS])
+NAMES = ["a", "ab", "b", "", 'q"', "é", "type", "$ref"]
+VALUES = [1, 12, 1.5, -3, 2.0, "a", "ab", "", "é\n", None, True, [1, "a"], {"a": None}]
+TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}, "required": ["kids"]}
+
+
+def accepts(schema, text):
+    return can_write(Schema(schema), text)
+
+
+def random_schema(rng, depth=0):
+    def some(**keywords):
+        return {key: value for key, value in keywords.items() if rng.random() < 0.5}
+
+    def inner():
+        return random_schema(rng, depth + 1)
+
+    def bound():
+        return rng.choice([0, 1, -1, 0.1, -0.25, 7, 99.5, 100, -1000, 2**53 + 1, 1e18, -1e300])
+
+    kind = rng.choice([4, 5, 6, 6] if depth == 0 else range(9 if depth < 3 else 4))
+    if kind == 0:
+        return {"type": "string"} | some(minLength=rng.randrange(3), maxLength=rng.randrange(5))
+    if kind == 1:
+        bounds = rng.sample(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], rng.randrange(3))
+        return {"type": rng.choice(["integer", "number"])} | {key: bound() for key in bounds}
+    if kind == 2:
+        return {"enum": rng.sample(VALUES, 5)} | some(type=["string", "integer", "array"], maxLength=1, minimum=2)
+    if kind == 3:
+        return rng.choice([True, False, {}, {"type": ["boolean", "null"]}, {"const": rng.choice(VALUES)}])
+    if kind == 4:
+        return {"type": "array"} | some(items=inner(), prefixItems=[inner()], minItems=rng.randrange(3), maxItems=3)
+    if kind == 5:
+        return {"anyOf": [inner() for _ in range(3)]} | some(type=["object", "string", "integer", "array"])
+    if kind == 6:
+        properties = {name: inner() for name in rng.sample(NAMES, 3)}
+        return {"type": "object", "properties": properties} | some(
+            required=rng.sample(NAMES, 2), additionalProperties=inner()
+        )
+    return {"type": "array", "items": {"$ref": "#"}} if kind == 7 else {"type": "object"}
+
+
+def without_duplicates(pairs):
+    assert len(dict(pairs)) == len(pairs)
+    return dict(pairs)
+
+
+def random_reply(schema, vocabulary, rng, check_masks):
+    walk, text = Constraint(schema, vocabulary), b""
+    for _ in range(400):
+        mask = walk.mask()  # raises at a dead end
+        if check_masks:
+            assert mask.tolist() == [walk.allows(token) for token in range(len(TOKENS))], text
+        if walk.complete and (not mask.any() or rng.random() < 0.3):
+            return text
+        assert not walk.finished
+        token = rng.choices(range(len(TOKENS)), (WEIGHTS * mask).tolist())[0]
+        walk.advance(token)
+        text += TOKENS[token]
+    return None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_finished_walk_validates(seed):
+    rng, vocabulary, finished = random.Random(seed), Vocabulary(TOKENS), 0
+    for _ in range(30):
+        schema = random_schema(rng)
+        try:
+            compiled = Schema(schema)
+        except MobileLLMError as error:
+            assert "No reply can satisfy" in str(error)
+            continue
+        for attempt in range(4):
+            if (text := random_reply(compiled, vocabulary, rng, attempt == 0)) is not None:
+                value = json.loads(text.decode(), object_pairs_hook=without_duplicates)
+                json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # no lone surrogate, no infinity
+                Draft202012Validator(schema).validate(value)
+                finished += 1
+    assert finished > 60
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"minimum": 1, "maximum": 5},
+        {"exclusiveMinimum": -12, "exclusiveMaximum": 0},
+        {"minimum": 0.1, "exclusiveMaximum": 100},
+        {"exclusiveMinimum": 0.1},
+        {"minimum": 95, "maximum": 105.25},
+        {"maximum": -7.5},
+    ],
+)
+def test_bounds_are_exact_in_both_directions(kind, bounds):
+    schema = {"type": kind} | bounds
+    texts = [str(number) for number in range(-20, 110)] + ["1000", "-1000"]
+    if kind == "number":
+        texts += ["0.1", "0.10000000000000001", "0.1000000000000001", "0.09", "-7.5", "-7.49", "105.25", "105.251"]
+        texts += ["99.999999999999999999", "99.9999", "5.0", "5.01", "-0.001", "-12.0", "-11.99"]
+    for text in texts:
+        assert accepts(schema, text) == Draft202012Validator(schema).is_valid(json.loads(text)), text
+
+
+@pytest.mark.parametrize("style", [{}, {"indent": 2}, {"indent": "\t"}, {"separators": (",", ":")}])
+@pytest.mark.parametrize("ascii_only", [True, False])
+def test_the_usual_ways_of_writing_json_are_accepted(style, ascii_only):
+    value = {"a": [1, -2.5e-07, {}, [], {"b": None}], "text": 'é你🙂\n"\\', "c": {"d": [True, False]}}
+    assert accepts({"type": "object"}, json.dumps(value, ensure_ascii=ascii_only, **style))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a":1,"a":2}',
+        '{"a":1,"\\u0061":2}',
+        "[1,]",
+        '{"a":1,}',
+        "01",
+        "1.",
+        "1e999",
+        '"\\ud83d"',
+        '"\\ude42"',
+        '"\n"',
+        "[" + " " * 2 + "]",
+        "[\n\n]",
+        "[\n" + " " * 33 + "]",
+        "1 ",
+    ],
+)
+def test_bad_json_and_endless_whitespace_are_not(text):
+    assert not accepts(True, text)
+
+
+@pytest.mark.parametrize("broken", [b"\xed\xa0", b"\xe0\x80", b"\xc0\x80", b"\xf4\x90", b"\xff", b"\x80"])
+def test_strings_hold_only_utf8(broken):
+    walk = Constraint(Schema({"type": "string"}), Vocabulary(TOKENS))
+    walk.advance(ord('"'))
+    assert not walk.mask()[TOKENS.index(broken)]
+
+
+def test_length_counts_characters():
+    schema = {"type": "string", "minLength": 2, "maxLength": 2}
+    assert accepts(schema, '"🙂\\ud83d\\ude42"')
+    assert not accepts(schema, '"🙂"')
+    assert not accepts(schema, '"a\\nb"')
+
+
+def test_optional_properties_may_be_skipped_and_required_ones_not():
+    schema = {"properties": {"a": {}, "b": {}, "c": {}}, "required": ["b"]}
+    texts = ['{"b":1}', '{"a":1,"b":1}', '{"b":1,"c":1}', '{"a":1}', '{"a":1,"c":1}', '{"b":1,"z":1}']
+    assert [accepts(schema, text) for text in texts] == [True, True, True, False, False, False]
+    assert accepts(schema | {"additionalProperties": True}, '{"b":1,"z":1}')
+    assert not accepts(schema | {"additionalProperties": True}, '{"b":1,"b":1}')
+
+
+def test_recursion_stops_at_the_depth_limit_without_a_dead_end():
+    assert accepts(TREE, '{"kids":[' * 32 + "]}" * 32)
+    walk = Constraint(Schema(TREE), Vocabulary(TOKENS))
+    for byte in b'{"kids":[' * 32:
+        walk.advance(byte)
+    assert not walk.allows(ord("{"))
+    assert walk.allows(ord("]"))
+
+
+def test_a_reference_is_relative_to_the_nearest_id():
+    inner = {"$id": "inner", "$ref": "#/$defs/x", "$defs": {"x": {"const": 2}}}
+    schema = {"type": "array", "items": inner, "$defs": {"x": {"const": 1}}}
+    assert Draft202012Validator(schema).is_valid([2])
+    assert accepts(schema, "[2]")
+    assert not accepts(schema, "[1]")
+
+
+def test_ambiguous_alternatives_do_not_multiply():
+    vocabulary = Vocabulary(TOKENS)
+    schema = {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "maxItems": most} for most in (1, 2, 3)]}
+    walk = Constraint(Schema(schema), vocabulary)
+    for byte in b"[" * 60 + b"]" * 60:
+        walk.advance(byte)
+    assert walk.finished
+    assert sum(len(frames) for frames in vocabulary.automaton.states) < 20_000
+
+
+def test_caches_are_bounded_and_forgetting_changes_nothing(monkeypatch):
+    schema = Schema({"type": "object", "required": ["a", "b"]})
+    expected = [random_reply(schema, Vocabulary(TOKENS), random.Random(seed), False) for seed in range(2)]
+    monkeypatch.setattr(automaton, "MAX_TRANSITIONS", 300)
+    monkeypatch.setattr(constraint, "MAX_MASKS", 3)
+    vocabulary = Vocabulary(TOKENS)
+    assert [random_reply(schema, vocabulary, random.Random(seed), False) for seed in range(2)] == expected
+    assert len(vocabulary.masks) == 3
+    assert len(vocabulary.automaton.states) < 400
+
+
+def test_a_vocabulary_that_cannot_spell_the_schema_is_named():
+    with pytest.raises(MobileLLMError, match="no token"):
+        Constraint(Schema({"type": "object"}), Vocabulary([b"a", b""])).mask()
+
+
+def nested(levels):
+    schema = {}
+    for _ in range(levels):
+        schema = {"items": schema}
+    return schema
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"properties": {"zip": {"type": "string", "pattern": "^1"}}}, "#/properties/zip.*'pattern'"),
+        ({"type": "string", "format": "date"}, "'format'"),
+        ({"oneOf": [{}]}, "'oneOf'.*anyOf"),
+        ({"allOf": [{}, {}]}, "'allOf'"),
+        ({"anyOf": [{}], "required": ["a"]}, "'required'.*beside 'anyOf'"),
+        ({"$ref": "other.json"}, r"'\$ref'"),
+        ({"$ref": "#/$defs/missing"}, "not there"),
+        ({"$ref": "#"}, "No reply"),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "No reply"),
+        ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "No reply"),
+        ({"type": "text"}, "'type'"),
+        ({"type": [[]]}, "'type'"),
+        ({"minLength": -1}, "'minLength'"),
+        ({"exclusiveMinimum": True}, "'exclusiveMinimum'"),
+        ({"properties": {"a": "string"}}, "not a schema"),
+        ({"const": float("nan")}, "not JSON"),
+        ({"enum": ["x" * 200_000]}, "bytes"),
+        (nested(70), "64 levels"),
+        (nested(5000), "64 levels"),
+    ],
+)
+def test_refusals_name_their_cause(schema, message):
+    with pytest.raises(MobileLLMError, match=message):
+        Schema(schema)

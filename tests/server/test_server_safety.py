@@ -1,0 +1,251 @@
+"""Who is let in, the limits, and clients that misbehave."""
+
+import gc
+import json
+import re
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from support.serving import HI, KEY, scripted
+from support.stand_in_sensors import Scripted, eventually
+
+from mobile_llm.engine import chats
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.power.readings import Readings
+from mobile_llm.power.sensors import Sensors
+from mobile_llm.server import access, body
+from mobile_llm.server.worker import MAX_WAITING, Job
+from mobile_llm.storage import config_dir
+
+ENDLESS = {"ignore_eos": True, "logit_bias": {"65": 100}}
+
+
+@pytest.fixture(scope="module")
+def served():
+    with scripted("Hello.") as served:
+        yield served
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/v1/chat/completions", "/health", "/chats", "/chats/a", "/other"])
+@pytest.mark.parametrize("header", [None, "Bearer wrong", "Bearer ", KEY, "Bearer é"])
+def test_all_but_the_page_needs_the_key(served, path, header):
+    response = served.request("GET", path, {"Authorization": header})
+    assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+
+
+def test_the_page_is_open_holds_no_key_and_has_a_strict_policy(served):
+    response = served.request("GET", "/", {"Authorization": None})
+    assert "<textarea" in response.text
+    assert KEY not in response.text
+    policy = response.headers["content-security-policy"]
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:9"}, 200),
+        ({"Host": "[::1]:9"}, 200),
+        ({"Host": "localhost:9", "Origin": "http://localhost:9"}, 200),
+        ({"Host": "site.invalid"}, 403),
+        ({"Host": "localhost.site.invalid"}, 403),
+        ({"Host": "127.0.0.1@site.invalid"}, 403),
+        ({"Host": "192.0.2.1"}, 403),
+        ({"Origin": "http://site.invalid"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "localhost:9", "Origin": "http://localhost:10"}, 403),
+    ],
+)
+def test_host_and_origin_headers(served, headers, status):
+    for path in ("/", "/health"):
+        response = served.request("GET", path, headers)
+        assert response.status_code == status
+        assert "access-control-allow-origin" not in response.headers
+
+
+def test_beyond_loopback_addresses_are_ours_and_other_names_are_not():
+    gate = access.Gate(None, KEY, "phone.invalid", loopback=False, open_paths=())
+    assert [gate.is_ours(host) for host in ("192.0.2.1:80", "phone.invalid", "site.invalid")] == [True, True, False]
+
+
+def test_the_key_is_private_and_stays():
+    key, path = access.stored_key(), config_dir() / "api-key"
+    assert len(key) >= 32
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert access.stored_key() == key
+    path.write_bytes(b"\xef\xbb\xbfmine\r\n")
+    path.chmod(0o644)
+    assert access.stored_key() == "mine"
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.write_text("\n")
+    with pytest.raises(MobileLLMError, match="api-key"):
+        access.stored_key()
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (b"", 400),
+        (b"[]", 400),
+        (b"\xff", 400),
+        (b'{"temperature": NaN}', 400),
+        (b"[" * 200_000, 400),
+        (b'{"\\ud800": 1, "messages": [{"role": "user", "content": "Hi"}]}', 400),
+        (b'\xef\xbb\xbf{"messages": [{"role": "user", "content": "Hi"}]}', 200),
+        (b" " * (body.MAX_BYTES + 1), 413),
+        (iter([b" " * body.MAX_BYTES, b" "]), 413),
+    ],
+    ids=range(9),
+)
+def test_bodies(served, data, status):
+    assert served.request("POST", "/v1/chat/completions", data=data).status_code == status
+
+
+def test_half_a_surrogate_pair_in_a_prompt_is_no_crash(served):
+    assert served.post(messages=[{"role": "user", "content": "\ud83d"}]).status_code in (200, 400)
+
+
+def test_an_announced_large_body_is_refused_before_it_comes(served):
+    with served.raw(missing=body.MAX_BYTES, user="x" * body.MAX_BYTES) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_body_that_never_ends_times_out(served, monkeypatch):
+    monkeypatch.setattr(body, "PATIENCE_SECONDS", 0.1)
+    with served.raw(missing=1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"), [("GET", "/v1/embeddings", 404), ("GET", "/v1/completions", 405)]
+)
+def test_wrong_routes_answer_in_the_same_shape(served, method, path, status):
+    response = served.request(method, path)
+    assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    ("readings", "reason"),
+    [(Readings(battery_temp=52, battery_percent=80), "52"), (Readings(battery_percent=3, plugged=False), "3%")],
+)
+def test_a_hot_or_flat_phone_gives_503(readings, reason):
+    with scripted("Hello.", power="balanced") as served:
+        served.llm.governor.sensors = Sensors([Scripted(readings)])
+        response, health = served.post(), served.request("GET", "/health").json()
+    assert response.status_code == 503
+    assert reason in response.json()["error"]["message"]
+    assert int(response.headers["retry-after"]) > 0
+    assert (health["temperature"], health["battery"]) == (readings.temperature, readings.battery_percent)
+    assert served.llm.prompts == []
+
+
+def test_health_gives_the_device_and_the_speed(served):
+    served.chat()
+    health = served.request("GET", "/health").json()
+    assert (health["device"]["backend"], health["model"], health["context"]) == ("numpy", "scripted", 4096)
+    assert health["tokens_per_second"] > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_place_and_the_model(stream):
+    with scripted("Hello.", delay=0.01, context=100_000) as served:
+        worker = served.worker
+        with served.raw(stream=stream, **ENDLESS):
+            assert eventually(lambda: served.llm.prompts)
+            reply = worker.running.replies[0]
+            waiting = [served.raw(stream=stream) for _ in range(MAX_WAITING)]
+            assert eventually(lambda: len(worker.waiting) == MAX_WAITING)
+            with pytest.raises(openai.RateLimitError) as caught:
+                served.chat()
+            assert int(caught.value.response.headers["retry-after"]) > 0
+            assert served.request("GET", "/health").json()["waiting"] == MAX_WAITING
+            for connection in waiting:
+                connection.close()
+            assert eventually(lambda: not worker.waiting)
+        assert served.chat().choices[0].message.content == "Hello."
+        assert reply.finish_reason == "cancelled"
+        assert len(served.llm.prompts) == 2
+
+
+def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(body, "PATIENCE_SECONDS", 0.2)
+    with scripted("Hello.", delay=0.001, context=100_000) as served:
+        served.server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with served.raw(stream=True, logprobs=True, top_logprobs=20, **ENDLESS):
+            assert eventually(lambda: served.llm.prompts)
+            reply = served.worker.running.replies[0]
+            assert served.chat().choices[0].message.content == "Hello."
+            assert reply.finish_reason == "cancelled"
+
+
+def test_a_shutdown_tells_the_clients():
+    with scripted("", delay=0.01, context=100_000) as served, ThreadPoolExecutor() as pool:
+        stream = served.chat(stream=True, extra_body=ENDLESS)
+        waiting = pool.submit(served.post)
+        assert eventually(lambda: served.worker.waiting)
+        served.server.should_exit = True
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert waiting.result().status_code == 503
+
+
+def test_twenty_clients_get_their_own_replies_or_429_and_leave_nothing_behind():
+    def echo(prompt):
+        return re.search(r"client \d+;", prompt)[0] * 4
+
+    def client(number):
+        messages = [{"role": "user", "content": f"client {number};"}]
+        together.wait()
+        if number % 5 == 0:  # leaves in the middle of its request, or of its reply
+            with served.raw(missing=number % 2, messages=messages, stream=True):
+                time.sleep(0.02)
+            return None
+        try:
+            if number % 2:
+                return served.chat(messages).choices[0].message.content
+            text = ""
+            for chunk in served.chat(messages, stream=True):
+                time.sleep(0.005)
+                text += chunk.choices[0].delta.content or ""
+            return text
+        except openai.RateLimitError:
+            return None
+
+    together = threading.Barrier(20)
+    with scripted(echo, delay=0.002, speculate=False) as served, ThreadPoolExecutor(20) as pool:
+        for _ in range(2):
+            texts = {number: text for number, text in enumerate(pool.map(client, range(20))) if text is not None}
+            assert texts == {number: f"client {number};" * 4 for number in texts}
+            assert len(texts) >= MAX_WAITING + 1 - 4
+
+        def no_job_is_left():
+            gc.collect()
+            return not any(type(each) is Job and each.work.args[0] is served.llm for each in gc.get_objects())
+
+        assert eventually(no_job_is_left)
+
+
+def test_chats_are_shared_with_the_terminal(served):
+    from_terminal = chats.Chat("other", list(HI))
+    chats.save(from_terminal)
+    assert [each["title"] for each in served.request("GET", "/chats").json()["chats"]] == ["Hi"]
+    opened = served.request("GET", f"/chats/{from_terminal.id}").json()
+    longer = opened | {"messages": [*HI, {"role": "assistant", "content": "Hello."}]}
+    assert served.request("POST", "/chats", json=longer).json()["id"] == from_terminal.id
+    assert chats.load(from_terminal.id).messages == longer["messages"]
+
+    copy = served.request("POST", "/chats", json=opened).json()["id"]  # from a page that missed that change
+    assert chats.load(from_terminal.id).messages == longer["messages"]
+    served.request("DELETE", f"/chats/{copy}")
+    assert [each.id for each in chats.recent()] == [from_terminal.id]
+
+
+@pytest.mark.parametrize("chat", [{"id": "../escape", "messages": HI}, {"messages": "Hi"}, {"id": 1, "messages": HI}])
+def test_bad_chats_are_not_saved(served, chat, tmp_path):
+    assert served.request("POST", "/chats", data=json.dumps(chat)).status_code == 400
+    assert not list(tmp_path.rglob("*.json"))
