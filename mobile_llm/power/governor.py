@@ -12,7 +12,7 @@ from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors, on_android
 
 LOOK_SECONDS = 0.5  # between looks at the readings while waiting
-NOTICE_SECONDS = 600.0  # between notices that the run is being slowed
+NOTICE_SECONDS = 600.0  # without pacing, after which its return is announced again
 
 
 class Refusal(NamedTuple):
@@ -46,7 +46,7 @@ class Governor:
         self.low_battery = False  # the reply should finish its sentence and stop; holds until the next `begin`
         self.paused = False
         self.rested_seconds = 0.0  # all the time spent pacing and pausing
-        self.noticed = -math.inf
+        self.slowed = -math.inf
         self.lock = threading.Lock()
         self.sensors.latest()
 
@@ -72,10 +72,11 @@ class Governor:
         """After `seconds` of work: a decode step that gave `tokens`, or a prefill chunk (0). Rests or pauses."""
         readings = self.sensors.latest()
         rest = self.policy.rest(readings, self.clock(), tokens, seconds)
-        if self.policy.duty < 0.9 and self.clock() - self.noticed > NOTICE_SECONDS:
-            self.noticed = self.clock()
-            heat = "" if readings.temperature is None else f" ({readings.temperature:.0f}°C)"
-            self.notify(f"Slowing down to limit the heat{heat}. --power fast does not.")
+        if self.policy.slowing:
+            if self.clock() - self.slowed > NOTICE_SECONDS:
+                heat = "" if readings.temperature is None else f" ({readings.temperature:.0f}°C)"
+                self.notify(f"Slowing down to limit the heat{heat}. For full speed use --power fast.")
+            self.slowed = self.clock()
         if rest:
             self.sleep(rest, cancel)
         self.check(readings, cancel)

@@ -16,16 +16,17 @@ import numpy as np
 BODY, SENSOR, HEATING, RESTING = range(4)
 
 # Chosen on the simulated phone's tuning seeds.
-COOLING_SECONDS = 500.0
-SENSOR_SECONDS = 80.0
-APPROACH_SECONDS = 90.0  # the time constant with which the body is brought to the limit
-FIRST_HEATING = 0.06  # degrees a second at full duty, until this phone's is learnt
-HEATING_DOUBT = 0.025
-RESTING_DOUBT = 3.0
-RESTING_DRIFT = 0.1  # degrees in a second, as a random walk
-BODY_DRIFT = 0.03
-NOISE = 2.0  # of a second's worth of readings, which repeat and are rounded
+COOLING_SECONDS = 840.0
+SENSOR_SECONDS = 100.0
+APPROACH_SECONDS = 120.0  # the time constant with which the body is brought to the limit
+FIRST_HEATING = 0.027  # degrees a second at full duty, until this phone's is learnt
+HEATING_DOUBT = 0.02
+RESTING_DOUBT = 2.8
+RESTING_DRIFT = 0.09  # degrees in a second, as a random walk
+BODY_DRIFT = 0.013
+NOISE = 1.1  # of a second's worth of readings, which repeat and are rounded
 LEAST_HEATING = 0.01
+AIM = 0.2  # of the one degree over the limit that is allowed: in a warm room it is worth several percent of speed
 
 
 class HeatModel:
@@ -51,4 +52,4 @@ class HeatModel:
     def duty(self) -> float:
         """Unbounded: over 1 when there is heat to spare, and under 0 when even rest cools too slowly."""
         body, _, heating, resting = self.state.tolist()
-        return ((body - resting) / COOLING_SECONDS - body / APPROACH_SECONDS) / max(heating, LEAST_HEATING)
+        return ((body - resting) / COOLING_SECONDS + (AIM - body) / APPROACH_SECONDS) / max(heating, LEAST_HEATING)

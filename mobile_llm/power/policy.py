@@ -17,7 +17,8 @@ SKIN_ABOVE_BATTERY = 3.0  # assumed, where only the skin can be read
 DEGREES_PER_HEADROOM = 30.0  # Android's own scale
 SEVERE_HOLD = 60.0  # seconds that a pause outlasts the severe status, unless the status falls to light
 
-MIN_DUTY = 0.05  # the duty is the share of the time spent working
+MIN_DUTY = 0.1  # the duty is the share of the time spent working
+BURST_SECONDS = 5.0  # of work that is never slowed, so that a warm phone still gives a short reply at once
 STEER_SECONDS = 2.0  # between decisions
 FORGET_SECONDS = 600.0  # of idleness, after which the phone may be anywhere
 
@@ -89,7 +90,12 @@ class Policy:
         self.steered = -math.inf  # when the duty was last decided
         self.worked = 0.0  # seconds since then
         self.slowdown = Slowdown()
+        self.burst = BURST_SECONDS
         self.work_due = self.token_due = -math.inf
+
+    @property
+    def slowing(self) -> bool:
+        return self.duty < 1 and not self.burst
 
     def too_hot(self, readings: Readings, now: float) -> str | None:
         """Why work must pause, if it must. A pause ends well below where it began, so it does not flap."""
@@ -113,7 +119,10 @@ class Policy:
             self.steer(readings, now, tokens, seconds)
         # Time lost since the last rest was due (an oversleep, a slow reader) counts as rest, up to a point.
         start = now - seconds - 0.05
-        self.work_due = now if self.duty == 1 else max(self.work_due, start) + seconds / self.duty
+        if start > self.work_due + 1:  # idle time earns the burst back
+            self.burst = min(BURST_SECONDS, self.burst + (start - self.work_due) * MIN_DUTY)
+        self.burst = max(0.0, self.burst - seconds)
+        self.work_due = max(self.work_due, start) + seconds / self.duty if self.slowing else now
         if self.limits.max_rate and tokens:
             first = self.token_due < start - 1
             self.token_due = (now - seconds if first else max(self.token_due, start)) + tokens / self.limits.max_rate
@@ -121,6 +130,8 @@ class Policy:
 
     def steer(self, readings: Readings, now: float, tokens: int, seconds: float) -> None:
         margin = self.limits.margin(readings)
+        if not tokens:
+            self.slowdown.new_prompt()
         timed = seconds if tokens and margin is None and self.blind_steering else None
         ceiling = self.slowdown.update(seconds / self.duty, timed, (readings.thermal_status or 0) >= MODERATE)
         self.worked += seconds

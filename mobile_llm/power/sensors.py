@@ -119,6 +119,11 @@ class Sensors:
                 poller.thread.join(max(0.0, poller.started + patience - self.clock()))
         return self.latest()
 
+    def since(self, moment: float) -> Readings:
+        """The readings that arrived after this time on the clock and are not stale."""
+        now = self.clock()
+        return merge(part for poller in self.pollers if poller.last[0] > moment and (part := poller.fresh(now)))
+
     def has_given(self, name: str) -> bool:
         """Whether this field is in any source's last reading, however old."""
         return any(name in poller.last[1].known() for poller in self.pollers)

@@ -3,6 +3,7 @@
 WINDOW = 10.0  # seconds of steps that make one measurement
 SLOWER = 1.15  # than the best window: the phone may be throttling
 RECOVERED = 0.93  # of the step time at which resting began: so it was heat
+SUDDEN = 0.75  # of the last window's step time: a throttle does not lift so fast
 TRIAL_SECONDS = 150.0  # of resting, after which no recovery means that it was not
 QUIET_SECONDS = 600.0  # after a false alarm; doubles with each
 LOWEST = 0.5
@@ -17,7 +18,10 @@ class Slowdown:
         self.steps: list[float] = []
         self.window = 0.0
         self.best = float("inf")
+        self.last = 0.0  # the last window's step time
         self.slow_windows = 0
+        self.reply_windows = 0
+        self.shortened = False  # whether a long reply has just given way to another, with a shorter context
         self.worst = 0.0  # step time in the present trial; 0 outside one
         self.trial = 0.0
         self.quiet = 0.0
@@ -29,9 +33,7 @@ class Slowdown:
         if self.worst:
             self.trial += elapsed
             if self.trial > TRIAL_SECONDS:
-                self.quiet = QUIET_SECONDS * 2**self.false_alarms
-                self.false_alarms += 1
-                self.best, self.worst, self.ceiling = float("inf"), 0.0, 1.0
+                self.give_up()
         if step_seconds is not None and self.quiet <= 0:
             self.steps.append(step_seconds)
             self.window += elapsed
@@ -48,7 +50,20 @@ class Slowdown:
         self.slow_windows = self.slow_windows + 1 if step > self.best * SLOWER else 0
         if self.worst and step < self.worst * RECOVERED:
             self.worst, self.slow_windows = 0.0, 0
+            if self.shortened or step < self.last * SUDDEN:
+                self.give_up()
         elif self.worst:
             self.worst = max(self.worst, step)
         elif self.slow_windows >= 3:
             self.worst, self.trial = step, 0.0
+        self.last, self.shortened = step, False
+        self.reply_windows += 1
+
+    def new_prompt(self) -> None:
+        self.shortened |= self.reply_windows >= 3
+        self.reply_windows = 0
+
+    def give_up(self) -> None:
+        self.quiet = QUIET_SECONDS * 2**self.false_alarms
+        self.false_alarms += 1
+        self.best, self.worst, self.ceiling = float("inf"), 0.0, 1.0

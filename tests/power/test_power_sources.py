@@ -1,5 +1,4 @@
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -7,9 +6,10 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from support.programs import need
 from support.stand_in_sensors import Termux, battery_json, eventually
 
-from mobile_llm.power.athermal import AThermal
+from mobile_llm.power.athermal import HELPER, AThermal
 from mobile_llm.power.battery import LaptopBattery, TermuxBattery, parse_status
 from mobile_llm.power.readings import Readings, SensorError
 from mobile_llm.power.wake_lock import wake_lock
@@ -149,7 +149,7 @@ def test_laptop_battery(tmp_path, monkeypatch):
 
 def libandroid(folder, status="2", headroom="0.75f", manager="&service"):
     """The NDK's signatures. The manager's address needs all 64 bits, and is checked."""
-    compiler = shutil.which("cc") or shutil.which("clang") or pytest.skip("needs a C compiler")
+    compiler = need("clang")
     source = f"""
         #include <math.h>
         #include <stdlib.h>
@@ -159,7 +159,9 @@ def libandroid(folder, status="2", headroom="0.75f", manager="&service"):
         int AThermal_getCurrentThermalStatus(void *m) {{ if (m != &service) abort(); return {status}; }}
     """
     if headroom:
-        source += f"float AThermal_getThermalHeadroom(void *m, int s) {{ return m == &service && !s ? {headroom} : 9; }}"
+        source += (
+            f"float AThermal_getThermalHeadroom(void *m, int s) {{ return m == &service && !s ? {headroom} : 9; }}"
+        )
     path = folder / "libandroid.so"
     subprocess.run([compiler, "-shared", "-fPIC", "-xc", "-", "-o", path], input=source.encode(), check=True)
     return str(path)
@@ -195,7 +197,11 @@ def test_one_athermal_helper_serves_many_reads_and_is_replaced_when_it_ends(tmp_
 
 @pytest.mark.parametrize(
     ("library", "problem"),
-    [({"manager": "0"}, "thermal service"), ({"status": "(abort(), 0)"}, "no answer"), ({"status": "pause()"}, "no answer")],
+    [
+        ({"manager": "0"}, "thermal service"),
+        ({"status": "(abort(), 0)"}, "no answer"),
+        ({"status": "pause()"}, "no answer"),
+    ],
 )
 def test_athermal_faults_stay_in_the_helper(tmp_path, termux, library, problem):
     with pytest.raises(SensorError, match=problem):
@@ -204,8 +210,6 @@ def test_athermal_faults_stay_in_the_helper(tmp_path, termux, library, problem):
 
 
 def test_the_athermal_helper_ends_itself_inside_a_hung_call(tmp_path):
-    from mobile_llm.power.athermal import HELPER
-
     command = [sys.executable, HELPER, libandroid(tmp_path, status="pause()"), "0.2"]
     assert subprocess.run(command, input=b"\n", timeout=20).returncode == -signal.SIGALRM
 
