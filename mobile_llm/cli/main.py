@@ -4,7 +4,7 @@ import importlib
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -80,7 +80,7 @@ def execute(arguments: list[str] | None = None) -> int:
 
 def main() -> NoReturn:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        stream = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115 - a closed stream is None
+        stream: Any = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115 - a closed stream is None
         stream.reconfigure(encoding="utf-8", errors="replace")
         setattr(sys, name, stream)
     status = execute()
