@@ -1,1 +1,12 @@
-"""Kernels for Arm's Mali GPUs."""
+"""Kernels for Mali GPUs."""
+
+from dataclasses import replace
+
+from mobile_llm.device.profile import Profile
+from mobile_llm.kernels import generic
+from mobile_llm.kernels.gpu import GPUVariant
+
+
+def variants(profile: Profile) -> list[GPUVariant]:
+    """Best first."""
+    return [replace(variant, family="mali") for variant in generic.variants(profile)]

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin, and the tests run side by side
 FIXTURES = Path(__file__).parent / "fixtures"
 # Kernel builds and downloaded models are slow to make, so they are kept between runs, apart from the user's own.
 TEST_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "mobile-llm-tests"

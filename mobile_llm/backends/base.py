@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.backends.ops import Floats
+from mobile_llm.kernels.variant import FEW_TOKENS as FEW_TOKENS
 
 KVType = Literal["f16", "q8_0", "q4_0"]
-FEW_TOKENS = 8  # up to this many tokens in one submission give the same bits as one token at a time
 TOP_CANDIDATES = 64
 
 

@@ -5,7 +5,7 @@ Every operation is also its own result: `width` float32 values for each token. O
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,16 @@ from mobile_llm.weights.tensor import Tensor
 Floats = NDArray[np.float32]
 Activation = Literal["none", "silu", "gelu", "sigmoid"]  # gelu is the tanh form
 
+Node = TypeVar("Node")
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def node(cls: type[Node]) -> type[Node]:
+    """A dataclass without a repr, which would spell out every path through the graph."""
+    return dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+@node
 class Op:
     @property
     def width(self) -> int:
@@ -34,7 +42,7 @@ class Op:
         return [Slice(self, int(start), width) for start, width in zip(starts, widths, strict=False)]
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Slice(Op):
     """x[start : start + size]. Costs nothing."""
 
@@ -47,7 +55,7 @@ class Slice(Op):
         return self.size
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Embed(Op):
     """table[token] * scale. The table stays in its file unless it is also the plan's head."""
 
@@ -59,7 +67,7 @@ class Embed(Op):
         return self.table.cols
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Norm(Op):
     """x / sqrt(mean(x * x) + eps) * weight, on each run of len(weight) values."""
 
@@ -72,7 +80,7 @@ class Norm(Op):
         return self.x.width
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Add(Op):
     """(x + y * y_scale) * scale. For a residual connection x is the stream and y the branch."""
 
@@ -86,7 +94,7 @@ class Add(Op):
         return self.y.width
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Gate(Op):
     """activation(gate) * x."""
 
@@ -99,7 +107,7 @@ class Gate(Op):
         return self.x.width
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Matmul(Op):
     """x times each of the weights ([rows, x.width], of any types), side by side; then * scale + bias."""
 
@@ -113,7 +121,7 @@ class Matmul(Op):
         return sum(weight.rows for weight in self.weights)
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class GatedMatmul(Op):
     """activation(x times gate) * (x times up)."""
 
@@ -127,7 +135,7 @@ class GatedMatmul(Op):
         return self.up.rows
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Rope:
     """Turns pair i of a head by the angle position * frequencies[i]; values past the pairs stay as they are."""
 
@@ -136,7 +144,7 @@ class Rope:
     magnitude: float = 1.0  # multiplies the sine and the cosine
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Cache:
     """One layer's keys and values. With a window, a query sees its own position and the window - 1 before it."""
 
@@ -145,7 +153,7 @@ class Cache:
     window: int | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Attention(Op):
     """Causal grouped-query attention. Each head of q and k is normed, then turned; k and v go into the cache.
 
@@ -172,7 +180,7 @@ class Attention(Op):
         return self.q.width
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Conv(Op):
     """Causal convolution of each channel along the tokens, then the activation."""
 
@@ -185,7 +193,7 @@ class Conv(Op):
         return len(self.weight)
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class DeltaRule(Op):
     """Gated delta rule. Value head h uses query and key head h % key_heads, and keeps a state S[key, value].
 
@@ -208,7 +216,7 @@ class DeltaRule(Op):
         return self.v.width
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Plan:
     """A whole model: logits = softcap(hidden times head * scale)."""
 
@@ -216,7 +224,7 @@ class Plan:
     head: Tensor  # [vocabulary, hidden.width]; the very object in Embed.table when the two are tied
     scale: float = 1.0
     softcap: float = 0.0
-    ops: list[Op] = field(init=False, repr=False)  # all that `hidden` needs, each after its inputs
+    ops: list[Op] = field(init=False)  # all that `hidden` needs, each after its inputs
 
     def __post_init__(self) -> None:
         ordered: dict[Op, None] = {}

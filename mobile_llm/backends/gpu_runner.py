@@ -1,0 +1,180 @@
+"""Runs a program on an OpenCL device. Arguments are bound once, so a submission only enqueues."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mobile_llm.backends.program import SLACK, Buffer, Groups, Launch
+from mobile_llm.backends.runner import Progress, Runner, fill
+from mobile_llm.device.context import open_queue
+from mobile_llm.device.driver import load_opencl
+from mobile_llm.device.profile import Profile
+from mobile_llm.errors import DeviceError
+from mobile_llm.kernels import compilers
+from mobile_llm.kernels.gpu import GPUVariant
+from mobile_llm.kernels.source import Kernel
+
+FIRST_FLUSH = 8  # launches; the device starts on these while the rest are enqueued
+
+
+class GroupTooLarge(DeviceError):
+    """A kernel was built, but cannot run with as many lanes as its variant gives it."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"a kernel can have only {limit} work-items in a group")
+        self.limit = limit
+
+
+class GPURunner(Runner):
+    def __init__(self, variant: GPUVariant, profile: Profile, device: Any) -> None:
+        self.variant, self.profile = variant, profile
+        self._cl, self._queue = load_opencl(), open_queue(profile, device)
+        self._kernels: dict[Launch, Any] = {}
+        self._memory: dict[Buffer, Any] = {}
+        self._users: dict[Buffer, list[tuple[Any, int]]] = {}  # the kernels' arguments that must follow a growth
+        # An input is mapped again behind each submission, so that filling it for the next needs no wait of its own.
+        self._mapped: dict[Buffer, NDArray[np.uint8]] = {}
+        self._sent: dict[Buffer, int] = {}
+        self._busy = False
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except self._cl.Error as error:
+            raise DeviceError(str(error).splitlines()[0]) from error
+
+    def build(self, launches: list[Launch], progress: Progress) -> None:
+        cl, kernels = self._cl, list(dict.fromkeys(launch.kernel for launch in launches))
+        programs: dict[Kernel, Any] = {}
+        with self._errors():
+            for kernel in kernels:
+                source = self.variant.program(kernel)
+                programs[kernel] = compilers.build_program(self._queue, self.profile, source, self.variant.options)
+                query = cl.kernel_work_group_info.WORK_GROUP_SIZE
+                limit = cl.Kernel(programs[kernel], kernel.name).get_work_group_info(query, self._queue.device)
+                if limit < kernel.lanes:
+                    raise GroupTooLarge(limit)
+                progress("Building kernels", len(programs), len(kernels))
+            self._kernels = {launch: cl.Kernel(programs[launch.kernel], launch.kernel.name) for launch in launches}
+
+    def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
+        total, done = sum(nbytes for buffer, nbytes in buffers.items() if buffer.role == "weights"), 0
+        with self._errors():
+            for buffer, nbytes in buffers.items():
+                self._memory[buffer] = self._filled(buffer) if buffer.content else self._zeros(buffer, nbytes)
+                if buffer.role == "weights":
+                    progress("Loading weights", done := done + nbytes, total)
+            for launch, kernel in self._kernels.items():
+                for index, argument in enumerate(launch.arguments):
+                    if not isinstance(argument, Buffer):
+                        kernel.set_arg(
+                            index, np.float32(argument) if isinstance(argument, float) else np.int32(argument)
+                        )
+                        continue
+                    kernel.set_arg(index, self._memory[argument])
+                    if argument.role == "state":
+                        self._users.setdefault(argument, []).append((kernel, index))
+            self._queue.finish()
+
+    def _new(self, buffer: Buffer, nbytes: int) -> Any:
+        flags = self._cl.mem_flags
+        access = flags.READ_ONLY if buffer.content else flags.READ_WRITE
+        visible = self.variant.memory != "copy" or buffer.role in ("input", "output")
+        return self._cl.Buffer(self._queue.context, access | (flags.ALLOC_HOST_PTR if visible else 0), nbytes + SLACK)
+
+    def _zeros(self, buffer: Buffer, nbytes: int) -> Any:
+        memory = self._new(buffer, nbytes)
+        self._cl.enqueue_fill_buffer(self._queue, memory, np.int32(0), 0, memory.size)
+        return memory
+
+    def _filled(self, buffer: Buffer) -> Any:
+        cl, size = self._cl, buffer.nbytes + SLACK
+        if self.variant.memory == "svm" and buffer.role == "weights":
+            memory = cl.SVMAllocation(self._queue.context, size, 128, cl.svm_mem_flags.READ_ONLY, self._queue)
+            with memory.map_rw(self._queue) as mapped:
+                fill(np.frombuffer(mapped, np.uint8), buffer)
+            return memory
+        memory = self._new(buffer, buffer.nbytes)
+        mapped = self._map(memory, cl.map_flags.WRITE_INVALIDATE_REGION, 0, size)
+        fill(mapped, buffer)
+        mapped[buffer.nbytes :] = 0
+        self._unmap(mapped)
+        return memory
+
+    def _map(self, memory: Any, flags: int, start: int, nbytes: int, *, wait: bool = True) -> NDArray[np.uint8]:
+        mapped, _ = self._cl.enqueue_map_buffer(self._queue, memory, flags, start, nbytes, np.uint8, is_blocking=wait)
+        self._busy &= not wait
+        return mapped
+
+    def _unmap(self, mapped: Any) -> None:
+        mapped.base.release(self._queue)
+
+    def grow(self, buffer: Buffer, nbytes: int) -> None:
+        with self._errors():
+            old, new = self._memory[buffer], self._zeros(buffer, nbytes)
+            self._cl.enqueue_copy(self._queue, new, old, byte_count=min(old.size, new.size) - SLACK)
+            self._queue.finish()  # so that only one cache at a time is held twice
+            self._memory[buffer] = new
+            for kernel, index in self._users[buffer]:
+                kernel.set_arg(index, new)
+
+    def prepare(self, work: list[tuple[Launch, Groups]]) -> list[list[tuple[Any, ...]]]:
+        calls = [
+            (self._queue, self._kernels[launch], (x * launch.kernel.lanes, y, z), (launch.kernel.lanes, 1, 1))
+            for launch, (x, y, z) in work
+        ]
+        return [calls[:FIRST_FLUSH], calls[FIRST_FLUSH:]]
+
+    def start(self, prepared: list[list[tuple[Any, ...]]]) -> None:
+        enqueue, writing = self._cl.enqueue_nd_range_kernel, self._cl.map_flags.WRITE_INVALIDATE_REGION
+        with self._errors():
+            while self._mapped:
+                self._unmap(self._mapped.popitem()[1])
+            self._busy = True
+            for calls in prepared:
+                for call in calls:
+                    enqueue(*call)
+                self._queue.flush()
+            for buffer, nbytes in self._sent.items():
+                self._mapped[buffer] = self._map(self._memory[buffer], writing, 0, nbytes, wait=False)
+
+    def wait(self) -> None:
+        if self._busy:
+            with self._errors():
+                self._queue.finish()
+            self._busy = False
+
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        if not values.nbytes:
+            return
+        self.wait()
+        with self._errors():
+            mapped = self._mapped.pop(buffer, None)
+            if mapped is None or mapped.nbytes < values.nbytes:
+                if mapped is not None:
+                    self._unmap(mapped)
+                mapped = self._map(self._memory[buffer], self._cl.map_flags.WRITE_INVALIDATE_REGION, 0, values.nbytes)
+            mapped[: values.nbytes] = values.reshape(-1).view(np.uint8)
+            self._unmap(mapped)
+        if buffer.role == "input":
+            self._sent[buffer] = min(max(values.nbytes, 64), buffer.nbytes)
+
+    def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        with self._errors():
+            mapped = self._map(self._memory[buffer], self._cl.map_flags.READ, start, nbytes)
+            values = np.array(mapped)
+            self._unmap(mapped)
+        return values
+
+    def close(self) -> None:
+        with contextlib.suppress(self._cl.Error):
+            while self._mapped:
+                self._unmap(self._mapped.popitem()[1])
+            self._queue.finish()
+        self._kernels, self._memory, self._users = {}, {}, {}

@@ -1,0 +1,182 @@
+"""A plan run by kernels, on a GPU or on CPU threads."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mobile_llm.backends.base import FEW_TOKENS, Backend, Candidates, Info, Snapshot
+from mobile_llm.backends.ops import Floats
+from mobile_llm.backends.program import Launch, Program, State, Tier
+from mobile_llm.backends.runner import Progress, Runner
+from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.kernels.library import PAGE, TOP_SLOTS
+from mobile_llm.kernels.variant import Variant, round_up
+
+GROWTH = 256  # positions by which the KV cache grows, or a quarter of its size once that is more
+NOT_FINITE = 3e38  # how top_peaks.cl reports it
+MOST_PREPARED = 64
+
+
+class KernelBackend(Backend):
+    def __init__(
+        self, program: Program, runner: Runner, variant: Variant, context: int, info: Info, progress: Progress
+    ) -> None:
+        self.program, self.runner, self.variant, self.info = program, runner, variant, info
+        self.context, self.chunk, self.position = context, min(variant.chunk, context), 0
+        self.state_format = f"kernels-1 {variant.family} {variant.dot} {variant.vector} {variant.chunk}"
+        self._room = GROWTH  # positions that the caches have room for
+        self._written = 0  # the furthest position since the last start, which tells what the rings still hold
+        self._outputs = 0
+        self._prepared: dict[tuple[Any, ...], Any] = {}
+        sizes = {buffer: buffer.nbytes for buffer in program.buffers}
+        sizes |= {state.buffer: _bytes_for(state, self._room) for state in program.states}
+        try:
+            runner.build(program.launches, progress)
+            runner.allocate(sizes, progress)
+        except BaseException:
+            runner.close()
+            raise
+
+    def submit(self, tokens: Sequence[int], outputs: int) -> None:
+        if not 0 <= outputs <= min(len(tokens), FEW_TOKENS):
+            raise ValueError(f"cannot give {outputs} outputs for {len(tokens)} tokens")
+        self._take(tokens, self._tier_for(len(tokens)), outputs, whole=outputs > 0)
+
+    def wait(self) -> None:
+        self.runner.wait()
+
+    def candidates(self) -> list[Candidates]:
+        pieces = len(self.program.logits)
+        found = self.runner.read(self.program.found, 0, self._outputs * pieces * TOP_SLOTS * 8)
+        outputs = found.view(np.int32).reshape(self._outputs, pieces, TOP_SLOTS, 2)
+        return [self._merged(output, number) for number, output in enumerate(outputs)]
+
+    def logits(self, output: int) -> Floats:
+        return self._logit_rows(output, 1)[0]
+
+    def score(self, tokens: Sequence[int]) -> Iterator[Floats]:
+        self._take(tokens, self.variant.chunk, 0, whole=True)
+        return (self._head_rows(first, len(tokens)) for first in range(0, len(tokens), FEW_TOKENS))
+
+    @property
+    def earliest(self) -> int:
+        earliest = 0
+        for state in self.program.states:
+            if state.recurrent:
+                return self.position
+            if state.reach is not None and self._written > state.capacity:
+                earliest = max(earliest, self._written - state.capacity + state.reach)
+        return min(earliest, self.position)
+
+    def rewind(self, position: int) -> None:
+        if position == 0:
+            self._written = 0
+        elif not self.earliest <= position <= self.position:
+            raise ValueError(f"cannot rewind to {position}, only to 0 or {self.earliest}..{self.position}")
+        self.position = position
+
+    def snapshot(self, *, whole: bool) -> Snapshot:
+        states = self._states(whole)
+        arrays = [self.runner.read(state.buffer, 0, _bytes_for(state, self.position)) for state in states]
+        return Snapshot(self.position, [np.array([self._written], np.int64).view(np.uint8), *arrays])
+
+    def restore(self, snapshot: Snapshot, *, whole: bool) -> None:
+        states = self._states(whole)
+        sizes = [8, *(_bytes_for(state, snapshot.position) for state in states)]
+        if not 0 <= snapshot.position <= self.context or sizes != [array.nbytes for array in snapshot.arrays]:
+            raise MobileLLMError("The saved state is not of this model and these settings. Start without it.")
+        self._make_room(snapshot.position)
+        for state, array in zip(states, snapshot.arrays[1:], strict=True):
+            self.runner.write(state.buffer, array)
+        self.position, self._written = snapshot.position, int(snapshot.arrays[0].view(np.int64)[0])
+
+    def close(self) -> None:
+        self._prepared.clear()
+        self.runner.close()
+
+    def _tier_for(self, tokens: int) -> int:
+        return next((tier for tier in self.program.tiers if tier >= tokens), 0)
+
+    def _take(self, tokens: Sequence[int], tier: int, outputs: int, *, whole: bool) -> None:
+        count, end = len(tokens), self.position + len(tokens)
+        if not 1 <= count <= min(self.chunk, self.context - self.position):
+            raise ValueError(f"cannot take {count} tokens at position {self.position} of {self.context}")
+        self._make_room(end)
+        for op, place in self.program.lookups.items():
+            rows = np.zeros((count, place.stride), np.float32)
+            rows[:, : op.width] = op.table.lookup(list(tokens)) * op.scale
+            self.runner.write(place.buffer, rows)
+        self.runner.write(
+            self.program.step, np.array([self.position, count, count - outputs, outputs, *tokens], np.int32)
+        )
+        self._written = max(self._written, end)
+        self._start(self.program.tiers[tier], tier, count, whole, outputs, (end - 1) // self.program.span)
+        self.position = end
+
+    def _start(self, tier: Tier, name: int, count: int, whole: bool, outputs: int, last_span: int) -> None:
+        key = (name, count, whole, outputs, last_span)
+        if key not in self._prepared:
+            if len(self._prepared) >= MOST_PREPARED:
+                self._prepared.clear()
+            body: list[Launch] = (tier.body if whole else tier.body[: tier.remembering]) if count else []
+            head = self.program.tiers[self._tier_for(outputs)].head if outputs else []
+            work = [(launch, launch.groups(count, last_span)) for launch in body]
+            self._prepared[key] = self.runner.prepare(work + [(launch, launch.groups(outputs, 0)) for launch in head])
+        self._outputs = outputs
+        self.runner.start(self._prepared[key])
+
+    def _make_room(self, positions: int) -> None:
+        if positions > self._room:
+            room = round_up(max(positions, self._room + self._room // 4), GROWTH)
+            for state in self.program.states:
+                if _bytes_for(state, room) > _bytes_for(state, self._room):
+                    self.runner.grow(state.buffer, _bytes_for(state, room))
+            self._room = room
+
+    def _states(self, whole: bool) -> list[State]:
+        return [state for state in self.program.states if whole or state.recurrent or state.reach is not None]
+
+    def _head_rows(self, first: int, count: int) -> Floats:
+        outputs = min(count - first, FEW_TOKENS)
+        self.runner.write(self.program.step, np.array([0, 0, first, outputs], np.int32))
+        self._start(self.program.tiers[1], 0, 0, False, outputs, 0)
+        return self._logit_rows(0, outputs)
+
+    def _logit_rows(self, first: int, count: int) -> Floats:
+        pieces = []
+        for place, rows in self.program.logits:
+            raw = self.runner.read(place.buffer, 4 * first * place.stride, 4 * count * place.stride)
+            pieces.append(raw.view(np.float32).reshape(count, -1)[:, :rows])
+        logits = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+        _require_finite(float(np.abs(logits).max()))
+        return logits
+
+    def _merged(self, pieces: np.ndarray, output: int) -> Candidates:
+        """Each piece of the head gives all its logits above a bar of its own; the highest bar holds for all."""
+        tokens, logits, bar = [], [], -np.inf
+        for pairs, (_, rows) in zip(pieces, self.program.logits, strict=True):
+            count, values = int(pairs[0, 0]), pairs.view(np.float32)[:, 1]
+            _require_finite(float(values[0]))
+            if not 0 < count < TOP_SLOTS:  # many ties
+                everything = self.logits(output)
+                return Candidates(np.arange(len(everything), dtype=np.int32), everything)
+            tokens.append(pairs[1 : count + 1, 0])
+            logits.append(values[1 : count + 1])
+            if len(pieces) > 1 and count < rows:
+                bar = max(bar, logits[-1].min())
+        if len(pieces) == 1:
+            return Candidates(tokens[0], logits[0])
+        kept = np.concatenate(logits) >= bar
+        return Candidates(np.concatenate(tokens)[kept], np.concatenate(logits)[kept])
+
+
+def _bytes_for(state: State, positions: int) -> int:
+    """The start of the buffer that this many positions occupy."""
+    pages = -(-positions // PAGE)
+    return min(state.buffer.nbytes, pages * state.page_bytes) if state.page_bytes else state.buffer.nbytes
+
+
+def _require_finite(highest: float) -> None:
+    if not highest < np.float32(NOT_FINITE):
+        raise DeviceError("its logits were not finite")

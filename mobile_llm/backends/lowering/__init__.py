@@ -1,0 +1,69 @@
+"""From a plan of operations to a program of launches, the same for every kernel family."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mobile_llm.backends import ops
+from mobile_llm.backends.base import FEW_TOKENS, KVType
+from mobile_llm.backends.lowering import attention, matrices, recurrent, rowwise
+from mobile_llm.backends.lowering.builder import Builder
+from mobile_llm.backends.ops import Plan
+from mobile_llm.backends.program import Buffer, Launch, Program
+from mobile_llm.kernels.variant import Variant
+
+
+def _slice(b: Builder, op: ops.Slice) -> None:
+    whole = b.tier.floats[op.x]
+    b.tier.floats[op] = replace(whole, at=whole.at + op.start)
+
+
+LOWERINGS: dict[type, Callable[[Builder, Any], None]] = {
+    ops.Slice: _slice,
+    ops.Embed: matrices.embed,
+    ops.Matmul: matrices.matmul,
+    ops.GatedMatmul: matrices.gated_matmul,
+    ops.Norm: rowwise.norm,
+    ops.Add: rowwise.add,
+    ops.Gate: rowwise.gate,
+    ops.Attention: attention.attention,
+    ops.Conv: recurrent.conv,
+    ops.DeltaRule: recurrent.delta_rule,
+}
+
+
+def lower(plan: Plan, variant: Variant, context: int, kv: KVType, max_alloc: int, *, share: bool = True) -> Program:
+    """Unless `share`, every value keeps a buffer of its own, and can be read after a run where its Tier says."""
+    b = Builder(plan, variant, context, kv, max_alloc)
+    pool: dict[tuple[str, int], list[Buffer]] = defaultdict(list)
+    for tokens in variant.tiers:
+        b.begin(tokens)
+        for op in plan.ops:
+            LOWERINGS[type(op)](b, op)
+        if tokens <= FEW_TOKENS:
+            b.launches = b.tier.head
+            matrices.head(b)
+        if share:
+            _share_buffers([*b.tier.body, *b.tier.head], b.temporary, pool)
+            b.tier.floats, b.tier.records = {}, {}
+    return b.program
+
+
+def _share_buffers(launches: list[Launch], temporary: set[Buffer], pool: dict[tuple[str, int], list[Buffer]]) -> None:
+    """Gives each temporary value a buffer from the pool, which is free again after the value's last use."""
+    uses = [[a for a in launch.arguments if isinstance(a, Buffer) and a in temporary] for launch in launches]
+    last_use = {value: number for number, values in enumerate(uses) for value in values}
+    held: dict[Buffer, Buffer] = {}
+    for number, (launch, values) in enumerate(zip(launches, uses, strict=True)):
+        for value in values:
+            if value not in held:
+                alike = pool[value.role, value.nbytes]
+                free = next((buffer for buffer in alike if buffer not in held.values()), None)
+                if free is None:
+                    alike.append(free := value)
+                held[value] = free
+        launch.arguments = [held.get(a, a) if isinstance(a, Buffer) else a for a in launch.arguments]
+        for value in values:
+            if last_use[value] == number:
+                held.pop(value, None)

@@ -1,0 +1,116 @@
+"""Matrix products, the embedding, and the head with its choice of candidates."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from mobile_llm.backends import ops
+from mobile_llm.backends.base import FEW_TOKENS, TOP_CANDIDATES
+from mobile_llm.backends.lowering import rowwise
+from mobile_llm.backends.lowering.builder import Builder, float_stride, forms_for
+from mobile_llm.backends.lowering.packing import Piece, packed_row_bytes, pieces, rows_that_fit
+from mobile_llm.backends.ops import Floats, Op
+from mobile_llm.backends.program import Argument, Place
+from mobile_llm.kernels import library
+from mobile_llm.kernels.library import AS_FLOATS, AS_RECORDS, TOP_BINS, TOP_PARTS, TOP_SLOTS
+from mobile_llm.weights.quants.layout import layout_of
+
+MOST_PARTS = 3  # matrices in one launch
+COUNT, OUTPUTS = 1, 3  # words of the step buffer
+
+
+def matmul(b: Builder, op: ops.Matmul) -> None:
+    parts: list[Piece] = []
+    column = 0
+    for _, run in groupby(op.weights, lambda weight: layout_of(weight.type)):
+        tensors = tuple(run)
+        own = pieces(b, tensors, rows_that_fit(b, packed_row_bytes(tensors[0])))
+        parts += [replace(piece, first_row=column + piece.first_row) for piece in own]
+        column += sum(tensor.rows for tensor in tensors)
+    inputs, result = _inputs(b, op.x, forms_for(op.weights)), b.result(op, AS_FLOATS)
+    for start in range(0, len(parts), MOST_PARTS):
+        _launch(b, parts[start : start + MOST_PARTS], op.x.width, inputs, result, bias=op.bias, scale=op.scale)
+
+
+def gated_matmul(b: Builder, op: ops.GatedMatmul) -> None:
+    rows, forms = rows_that_fit(b, max(packed_row_bytes(op.gate), packed_row_bytes(op.up))), b.wanted(op)
+    inputs, result = _inputs(b, op.x, forms_for((op.gate, op.up))), b.result(op, forms)
+    for pair in zip(pieces(b, (op.gate,), rows), pieces(b, (op.up,), rows), strict=True):
+        _launch(b, list(pair), op.x.width, inputs, result, forms=forms, activation=op.activation)
+
+
+def embed(b: Builder, op: ops.Embed) -> None:
+    if op.table is not b.plan.head:
+        stride = float_stride(op.width)
+        place = Place(b.once(op, lambda: b.buffer("input", 4 * stride * b.variant.chunk)), 0, stride)
+        b.tier.floats[op] = b.program.lookups[op] = place
+        return
+    out = b.new_floats(op)
+    for piece in _head_pieces(b):
+        kernel = library.simple(b.variant, "embed", library.unpacker(b.variant, piece.layout, op.width))
+        arguments = [b.program.step, piece.buffer, piece.first_row, piece.rows, float(op.scale), out.buffer, out.stride]
+        b.launch(kernel, arguments, lambda count, _: (1, count, 1))
+
+
+def head(b: Builder) -> None:
+    plan, parts = b.plan, _head_pieces(b)
+    chosen = plan.hidden.split(plan.hidden.width)[0]  # stands for the tokens that the head takes
+    rowwise.convert(b, chosen, plan.hidden, forms_for((plan.head,)), head=True)
+    inputs = _inputs(b, chosen, forms_for((plan.head,)))
+    if not b.program.logits:
+        for piece in parts:
+            stride = float_stride(piece.rows)
+            b.program.logits.append((Place(b.buffer("floats", 4 * stride * FEW_TOKENS), 0, stride), piece.rows))
+        b.program.found.nbytes = FEW_TOKENS * len(parts) * TOP_SLOTS * 8
+    sizes = {"BINS": TOP_BINS, "PARTS": TOP_PARTS, "SLOTS": TOP_SLOTS, "WANTED": TOP_CANDIDATES}
+    find_peaks, select = (library.simple(b.variant, f"top_{half}", **sizes) for half in ("peaks", "select"))
+    for number, (piece, (out, rows)) in enumerate(zip(parts, b.program.logits, strict=True)):
+        result: list[Argument] = [out.buffer, out.stride, b.nothing, 0]
+        own = [replace(piece, first_row=0)]
+        _launch(b, own, plan.head.cols, inputs, result, scale=plan.scale, cap=plan.softcap, count_at=OUTPUTS)
+        peaks = b.scratch("floats", 4 * FEW_TOKENS * TOP_PARTS * TOP_BINS)
+        logits: list[Argument] = [out.buffer, out.stride, rows, -(-rows // (TOP_PARTS * TOP_BINS)), peaks]
+        b.launch(find_peaks, logits, lambda count, _: (TOP_PARTS, count, 1))
+        b.launch(select, [*logits, b.program.found, number, len(parts), piece.first_row], lambda n, _: (1, n, 1))
+
+
+def _head_pieces(b: Builder) -> list[Piece]:
+    """A piece's logits must fit one allocation too."""
+    return pieces(b, (b.plan.head,), rows_that_fit(b, max(packed_row_bytes(b.plan.head), 8 * FEW_TOKENS)))
+
+
+def _inputs(b: Builder, x: Op, forms: int) -> list[Argument]:
+    """INPUTS of common.cl."""
+    missing = forms & AS_RECORDS if x not in b.tier.records else 0
+    if forms & AS_FLOATS and b.tier.floats[x].at:
+        missing |= AS_FLOATS
+    if missing:
+        rowwise.convert(b, x, x, missing)
+    place = b.tier.floats[x] if forms & AS_FLOATS else Place(b.nothing, 0, 0)
+    return [place.buffer, place.stride, b.tier.records[x] if forms & AS_RECORDS else b.nothing]
+
+
+def _launch(
+    b: Builder,
+    parts: list[Piece],
+    cols: int,
+    inputs: list[Argument],
+    result: list[Argument],
+    *,
+    forms: int = AS_FLOATS,
+    activation: str | None = None,
+    bias: Floats | None = None,
+    scale: float = 1.0,
+    cap: float = 0.0,
+    count_at: int = COUNT,
+) -> None:
+    layouts = tuple(part.layout for part in parts)
+    side_by_side = [part.rows for part in (parts[:1] if activation else parts)]
+    shape = b.variant.matrix_shape(list(layouts), sum(side_by_side), cols, b.tokens)
+    features = {"bias": bias is not None, "softcap": bool(cap)}
+    kernel = library.matrix(b.variant, layouts, cols, shape, b.tokens, forms=forms, activation=activation, **features)
+    arguments: list[Argument] = [b.program.step, count_at, *inputs, *result, parts[0].first_row]
+    for part in reversed(parts):
+        arguments += [part.buffer, part.rows]
+    arguments += [b.constant(bias), float(scale), float(cap)]
+    across, tokens = sum(-(-rows // shape.rows) for rows in side_by_side), shape.tokens * shape.token_lanes
+    b.launch(kernel, arguments, lambda count, _: (across, -(-count // tokens), 1))

@@ -1,0 +1,65 @@
+"""Weights on their way into buffers: repacked a slice at a time, so that they are never held twice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from mobile_llm.backends.lowering.builder import Builder
+from mobile_llm.backends.program import Buffer
+from mobile_llm.kernels.variant import round_up
+from mobile_llm.weights.quants.layout import Layout, layout_of
+from mobile_llm.weights.tensor import Tensor
+
+SLICE_BYTES = 1 << 18  # small enough for the repacking to stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive rows in one allocation."""
+
+    buffer: Buffer
+    layout: Layout
+    first_row: int
+    rows: int
+
+
+def rows_that_fit(b: Builder, row_bytes: int) -> int:
+    """In whole tiles and blocks of activations, and at least one of those."""
+    unit = max(32, b.variant.tile_rows)
+    return max(unit, b.max_alloc // row_bytes // unit * unit)
+
+
+def packed_row_bytes(tensor: Tensor) -> int:
+    return layout_of(tensor.type).row_bytes(tensor.cols)
+
+
+def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piece]:
+    """Tensors of one layout, one under the other."""
+
+    def piece(start: int, stop: int) -> Piece:
+        buffer = b.buffer("weights", round_up(stop - start, tile) * packed_row_bytes(tensors[0]))
+        buffer.content = lambda: _packed(tensors, start, stop, tile)
+        return Piece(buffer, layout_of(tensors[0].type), start, stop - start)
+
+    rows, tile = sum(tensor.rows for tensor in tensors), b.variant.tile_rows
+    starts = range(0, rows, most_rows)
+    return b.once((tensors, most_rows), lambda: [piece(start, min(start + most_rows, rows)) for start in starts])
+
+
+def _packed(tensors: tuple[Tensor, ...], start: int, stop: int, tile: int) -> Iterator[np.ndarray]:
+    layout = layout_of(tensors[0].type)
+    rows = round_up(SLICE_BYTES // packed_row_bytes(tensors[0]) + 1, tile)
+    for first in range(start, stop, rows):
+        parts = list(_rows(tensors, layout, first, min(first + rows, stop)))
+        yield layout.pack(parts[0] if len(parts) == 1 else np.concatenate(parts), tile)
+
+
+def _rows(tensors: tuple[Tensor, ...], layout: Layout, start: int, stop: int) -> Iterator[np.ndarray]:
+    for tensor in tensors:
+        own = max(start, 0), min(stop, tensor.rows)
+        if own[0] < own[1]:
+            widened = tensor.type != layout.type
+            yield gguf.quants.quantize(tensor.floats(*own), layout.type) if widened else tensor.read(*own)
+        start, stop = start - tensor.rows, stop - tensor.rows

@@ -1,0 +1,106 @@
+// A layer's keys and values, and how new ones get there.
+//
+// The cache is [page][KV head] records of PAGE positions; with a window, pages form a ring. A record is
+//     key codes [code][position], value codes [position][code], key scales [block][position], value scales [position][block]
+// so a vector runs along positions when scoring, and along a head when mixing. A code is a half (KV_BITS 16), or a
+// byte under a half scale for each 32 values, as in Q8_0 and Q4_0. A byte of nibbles holds a value and the one
+// VECTOR after it. Heads are padded with zeros to PADDED values.
+
+#define CODE_BYTES (PADDED * KV_BITS / 8)
+#define SCALE_BYTES (KV_BITS == 16 ? 0 : PADDED / 16)
+#define PAGE_BYTES (2 * PAGE * (CODE_BYTES + SCALE_BYTES))
+#define VALUE_CODES (PAGE * CODE_BYTES)
+#define KEY_SCALES (2 * PAGE * CODE_BYTES)
+#define VALUE_SCALES (KEY_SCALES + PAGE * SCALE_BYTES)
+#define page_of(position, head) (cache + ((position) / PAGE % pages * kv_heads + (head)) * PAGE_BYTES)
+#define code_of(i) (KV_BITS == 4 ? (i) / (2 * VECTOR) * VECTOR + (i) % VECTOR : (i))
+
+#define CACHE global uchar *cache, int pages, int kv_heads, int first_kv_head, global const float *turns, float eps
+#define PASS_CACHE cache, pages, kv_heads, first_kv_head, turns, eps
+#define NEW_KV global const float *k, int k_at, int k_stride, global const float *v, int v_at, int v_stride, global const float *k_norm, global const float *v_norm
+#define PASS_NEW_KV k, k_at, k_stride, v, v_at, v_stride, k_norm, v_norm
+
+// Value i of VECTOR positions, or VECTOR values from i on of one position; unscaled.
+INLINE floats load_codes(global const uchar *at, int i) {
+    if (KV_BITS == 16) return load_halves(at);
+    ints bytes = to_ints(*(global const codes *)at);
+    return to_floats(KV_BITS == 8 ? bytes : ((bytes >> (i / VECTOR % 2 * 4)) & 15) - 8);
+}
+
+INLINE float head_factor(global const float *head, float eps) {
+    return 1.0f / root(inner_product(head, head, HEAD_SIZE) / HEAD_SIZE + eps);
+}
+
+// to = rope(from * factor * weight), by all the lanes. An angle is the sum of two from `turns`, whose rows are
+// [cosines, sines]: TURN_STEP rows for position % TURN_STEP, then one for each position / TURN_STEP.
+INLINE void prepare_head(local float *restrict to, global const float *restrict from, float factor, int normed,
+                         global const float *restrict weight, int pairs, global const float *restrict turns, int position) {
+    global const float *fine = turns + position % TURN_STEP * 2 * pairs;
+    global const float *coarse = turns + (TURN_STEP + position / TURN_STEP) * 2 * pairs;
+    for (int i = lane; i < pairs; i += LANES) {
+        int first = NEOX ? i : 2 * i, second = NEOX ? i + pairs : 2 * i + 1;
+        float cosine = (fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i]) * factor;
+        float sine = (fine[pairs + i] * coarse[i] + fine[i] * coarse[pairs + i]) * factor;
+        float a = normed ? from[first] * weight[first] : from[first];
+        float b = normed ? from[second] * weight[second] : from[second];
+        to[first] = a * cosine - b * sine;
+        to[second] = a * sine + b * cosine;
+    }
+    for (int i = 2 * pairs + lane; i < HEAD_SIZE; i += LANES) to[i] = (normed ? from[i] * weight[i] : from[i]) * factor;
+    for (int i = HEAD_SIZE + lane; i < PADDED; i += LANES) to[i] = 0.0f;
+}
+
+// Writes a prepared head. Codes and scales are `apart` places apart. `work` has room for PADDED floats.
+INLINE void encode_head(local const float *head, local floats *work, global uchar *codes_at, global uchar *scales_at, int apart) {
+    sync();
+#if KV_BITS == 16
+    for (int i = lane * VECTOR; i < PADDED; i += LANES * VECTOR) {
+        floats value = load_floats(head + i);
+        floats held = max_floats(min_floats(value, (floats)65504.0f), (floats)-65504.0f);
+        store_halves(held + (value - value), (local ushort *)work + i);
+    }
+    sync();
+    for (int i = lane; i < PADDED; i += LANES) ((global ushort *)codes_at)[i * apart] = ((local const ushort *)work)[i];
+#else
+    local float *inverses = (local float *)work + PADDED / 2;
+    for (int block = lane; block < PADDED / 32; block += LANES) {
+        floats high = 0.0f, low = 0.0f, poison = 0.0f;
+        for (int i = 0; i < 32; i += VECTOR) {
+            floats value = load_floats(head + block * 32 + i);
+            high = max_floats(high, value), low = max_floats(low, -value), poison += value - value;
+        }
+        float above = largest_of(high), below = largest_of(low);
+        float d = KV_BITS == 8 ? GREATER(above, below) / 127.0f : (above >= below ? above : -below) / -8.0f;
+        d = LESSER(GREATER(d, -65504.0f), 65504.0f);
+        inverses[block] = d > 1e-30f || d < -1e-30f ? 1.0f / d : 0.0f;
+        local ushort *rounded = (local ushort *)work + block * VECTOR;
+        store_halves((floats)(d + sum_of(poison)), rounded);
+        ((global ushort *)scales_at)[block * apart] = rounded[0];
+    }
+    sync();
+    for (int i = lane; i < CODE_BYTES; i += LANES) {
+        int code = 0;
+#pragma unroll
+        for (int nibble = 0; nibble < 8 / KV_BITS; nibble++) {
+            int own = KV_BITS == 8 ? i : (i / VECTOR * 2 + nibble) * VECTOR + i % VECTOR;
+            int level = as_int(head[own] * inverses[own / 32] + 12582912.0f) - 0x4B400000;
+            code |= KV_BITS == 8 ? LESSER(GREATER(level, -127), 127) : LESSER(GREATER(level + 8, 0), 15) << 4 * nibble;
+        }
+        codes_at[i * apart] = (uchar)code;
+    }
+#endif
+    sync();
+}
+
+// `work` has room for 2 * PADDED floats.
+INLINE void store_kv(local floats *work, int head, int token, int position, NEW_KV, CACHE) {
+    k += k_at + token * k_stride + (first_kv_head + head) * HEAD_SIZE;
+    v += v_at + token * v_stride + (first_kv_head + head) * HEAD_SIZE;
+    global uchar *page = page_of(position, head);
+    local float *prepared = (local float *)work + PADDED;
+    int slot = position % PAGE;
+    prepare_head(prepared, k, K_NORM ? head_factor(k, eps) : 1.0f, K_NORM, k_norm, PAIRS, turns, position);
+    encode_head(prepared, work, page + slot * (KV_BITS == 16 ? 2 : 1), page + KEY_SCALES + slot * 2, PAGE);
+    prepare_head(prepared, v, V_NORM ? head_factor(v, eps) : 1.0f, V_NORM, v_norm, 0, turns, position);
+    encode_head(prepared, work, page + VALUE_CODES + slot * CODE_BYTES, page + VALUE_SCALES + slot * SCALE_BYTES, 1);
+}

@@ -1,0 +1,115 @@
+// Helpers for every kernel, on top of a prelude.
+
+// The first words of the `step` buffer, which the host writes for each submission.
+#define POSITION 0      // of the first token
+#define COUNT 1         // of tokens
+#define FIRST_OUTPUT 2  // the first token that the head takes
+#define OUTPUTS 3       // how many it takes
+#define TOKEN_IDS 4
+
+// 32 activations as int8 are a record of 12 words: 8 of values, then these. Records lie as [block][token].
+#define RECORD 12
+#define RECORD_SCALE 8       // float
+#define RECORD_SUM 9         // of the 32 values
+#define RECORD_FIRST_SUM 10  // of the first 16
+#define RECORD_FLOAT_SUM 11
+#define PER_BLOCK (32 / VECTOR)
+
+#define LOWEST -3e38f  // some compilers mishandle infinity
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define PLUS(a, b) ((a) + (b))
+
+INLINE float sum_of(floats v) { FOLD(v, PLUS); }
+INLINE float largest_of(floats v) { FOLD(v, FOLD_MAX); }
+INLINE int int_sum_of(ints v) { FOLD(v, PLUS); }
+INLINE int largest_int_of(ints v) { FOLD(v, FOLD_MAX); }
+
+// The first `count` values of a vector; the rest load as 0. Loads may read on, since buffers end in slack.
+INLINE floats load_some(global const float *from, int count) {
+    return count >= VECTOR ? load_floats(from) : IOTA < count ? load_floats(from) : (floats)0.0f;
+}
+
+INLINE void store_some(floats value, global float *to, int count) {
+    if (count >= VECTOR) store_floats(value, to);
+    else for (int i = 0; i < count; i++) to[i] = sum_of(IOTA == i ? value : (floats)0.0f);
+}
+
+INLINE float inner_product(global const float *a, global const float *b, int count) {
+    floats sums = 0.0f;
+    for (int i = 0; i < count; i += VECTOR) {
+        int left = count % VECTOR ? count - i : VECTOR;
+        sums = MAD(load_some(a + i, left), load_some(b + i, left), sums);
+    }
+    return sum_of(sums);
+}
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+INLINE ints nearest(floats x) { return as_ints(x + 12582912.0f) - 0x4B400000; }
+
+// e^x = 2^n * 2^f. Within 3e-7, the same on every device, and never infinite or subnormal.
+INLINE floats exponential(floats x) {
+    floats power = max_floats(min_floats(x, (floats)80.0f), (floats)-80.0f);
+    ints n = nearest(power * 1.44269504f);
+    floats f = MAD(to_floats(n), (floats)-0.693145752f, power);
+    f = MAD(to_floats(n), (floats)-1.42860677e-6f, f);
+    floats p = MAD(f, (floats)1.38888889e-3f, (floats)8.36914840e-3f);
+    p = MAD(MAD(MAD(p, f, (floats)4.16666667e-2f), f, (floats)0.166665300f), f, (floats)0.5f);
+    return MAD(MAD(p, f, (floats)1.0f), f, (floats)1.0f) * as_floats((n + 127) << 23);
+}
+
+INLINE floats sigmoid(floats x) { return 1.0f / (1.0f + exponential(-x)); }
+
+// Subtracting x from itself keeps a NaN or an infinity in sight.
+INLINE floats softcap(floats x, float cap) { return MAD(sigmoid(x * (2.0f / cap)), (floats)(2.0f * cap), (x - x) - cap); }
+
+#define ACTIVATION_none 0
+#define ACTIVATION_silu 1
+#define ACTIVATION_gelu 2
+#define ACTIVATION_sigmoid 3
+INLINE floats activate(floats x, int activation) {
+    if (activation == ACTIVATION_silu) return x * sigmoid(x);
+    if (activation == ACTIVATION_gelu) return x * sigmoid(x * MAD(x * x, (floats)0.0713548163f, (floats)1.59576912f));
+    return activation == ACTIVATION_sigmoid ? sigmoid(x) : x;
+}
+
+INLINE void quantize(const floats *values, global uint *record) {
+    ints bits = 0;  // compared as integers, so that a NaN wins and reaches the scale
+#pragma unroll
+    for (int i = 0; i < PER_BLOCK; i++) bits = max_ints(bits, as_ints(values[i]) & 0x7FFFFFFF);
+    float peak = as_float(largest_int_of(bits));
+    float inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
+    ints all = 0, first = 0;
+#pragma unroll
+    for (int i = 0; i < PER_BLOCK; i++) {
+        ints rounded = nearest(values[i] * inverse);
+        ((global codes *)record)[i] = to_codes(rounded);
+        all += rounded;
+        first += rounded & (IOTA + i * VECTOR < 16);
+    }
+    int sum = int_sum_of(all);
+    record[RECORD_SCALE] = as_uint(peak * (1.0f / 127.0f));
+    record[RECORD_SUM] = sum;
+    record[RECORD_FIRST_SUM] = int_sum_of(first);
+    record[RECORD_FLOAT_SUM] = as_uint((float)sum);
+}
+
+// A result is wanted as floats, as records, or as both.
+#define AS_FLOATS 1
+#define AS_RECORDS 2
+#define RESULT global float *out, int out_stride, global uint *records, int record_tokens
+#define emit(forms, values, token, column, count) emit_block(forms, values, token, column, count, out, out_stride, records, record_tokens)
+
+// The 32 values from `column` on, of which `count` exist. Those that do not must be 0.
+INLINE void emit_block(int forms, const floats *values, int token, int column, int count, RESULT) {
+    if (forms & AS_RECORDS) quantize(values, records + ((column >> 5) * record_tokens + token) * RECORD);
+    if (forms & AS_FLOATS) {
+#pragma unroll
+        for (int i = 0; i < PER_BLOCK; i++)
+            store_some(values[i], out + token * out_stride + column + i * VECTOR, count - i * VECTOR);
+    }
+}
+
+// The left side of a matrix product, in the forms that its weights need.
+#define INPUTS global const float *restrict x_floats, int x_stride, global const uint *restrict x_records

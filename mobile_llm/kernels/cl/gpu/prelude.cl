@@ -1,0 +1,52 @@
+// What the shared kernels are written in, for a work-group of LANES work-items on any OpenCL 1.2 device.
+// A vector is VECTOR (2 or 4) values. The family defines MAD.
+
+// Kernels for one and for a few tokens must give the same bits, so the compiler may fuse nothing by itself.
+#pragma OPENCL FP_CONTRACT OFF
+
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#define WIDE(name) JOIN(name, VECTOR)
+typedef WIDE(float) floats;
+typedef WIDE(int) ints;
+typedef WIDE(uint) words;
+typedef WIDE(char) codes;
+
+#define INLINE static inline __attribute__((always_inline))
+#define KERNEL kernel __attribute__((reqd_work_group_size(LANES, 1, 1)))
+#define GROUP_IDS
+#define group_x ((int)get_group_id(0))
+#define group_y ((int)get_group_id(1))
+#define group_z ((int)get_group_id(2))
+#define lane ((int)get_local_id(0))
+#define sync() barrier(CLK_LOCAL_MEM_FENCE)
+#define sync_global() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define take_ticket(counter) atomic_inc(counter)
+#define FETCH_AHEAD(cursor, words)
+
+#define as_floats WIDE(as_float)
+#define as_ints WIDE(as_int)
+#define as_words WIDE(as_uint)
+#define to_floats WIDE(convert_float)
+#define to_ints WIDE(convert_int)
+#define to_codes WIDE(convert_char)
+#define max_floats fmax
+#define min_floats fmin
+#define max_ints max
+#define root sqrt
+
+// Floats may lie anywhere; halves are aligned to a whole vector.
+#define load_floats(pointer) WIDE(vload)(0, pointer)
+#define store_floats(value, pointer) WIDE(vstore)(value, 0, pointer)
+#define load_halves(pointer) WIDE(vloada_half)(0, (global const half *)(pointer))
+#define load_half(pointer) ((floats)vload_half(0, (global const half *)(pointer)))
+#define store_halves(value, pointer) JOIN(WIDE(vstorea_half), _rte)(value, 0, (local half *)(pointer))
+
+#if VECTOR == 4
+#define IOTA ((ints)(0, 1, 2, 3))
+#define FOLD(v, join) return join(join(v.x, v.y), join(v.z, v.w))
+#else
+#define IOTA ((ints)(0, 1))
+#define FOLD(v, join) return join(v.x, v.y)
+#endif
+#define FOLD_MAX max

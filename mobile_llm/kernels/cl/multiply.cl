@@ -1,0 +1,41 @@
+// VECTOR rows times the first `count` of TOKENS tokens, over every SLICES-th step from `slice` on.
+// TOGETHER tokens are worked on at once, so sums past `count` may be computed; nobody reads them.
+
+#define LIVE (TOGETHER == TOKENS ? TOKENS : count)
+
+INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, INPUTS, int token, int count) {
+    for (int t = 0; t < LIVE; t += TOGETHER) {
+#pragma unroll
+        for (int i = 0; i < TOGETHER; i++) sums[t + i] = 0.0f;
+    }
+    CURSOR at = first_step(row) + slice * NEXT_STEP;
+#if FLOAT_BITS
+    global const float *x = x_floats + token * x_stride + slice * STEP;
+#pragma nounroll
+    for (int step = slice; step < STEPS; step += SLICES, at += SLICES * NEXT_STEP, x += SLICES * STEP) {
+        FETCH_AHEAD(at, WORDS);
+        floats w[STEP];
+#pragma unroll
+        for (int j = 0; j < STEP; j++) w[j] = weight(weights, at, j);
+        for (int t = 0; t < LIVE; t += TOGETHER) {
+#pragma unroll
+            for (int j = 0; j < STEP; j++) {
+#pragma unroll
+                for (int i = 0; i < TOGETHER; i++) sums[t + i] = MAD(w[j], (floats)x[(t + i) * x_stride + j], sums[t + i]);
+            }
+        }
+    }
+#else
+    global const uint4 *x = (global const uint4 *)x_records + (slice * BLOCKS * RECORD_TOKENS + token) * 3;
+#pragma nounroll
+    for (int step = slice; step < STEPS; step += SLICES) {
+#pragma unroll UNROLL
+        for (int block = 0; block < BLOCKS; block++) {
+            FETCH_AHEAD(at + block * WORDS / BLOCKS * NEXT_WORD, CEIL_DIV(WORDS, BLOCKS));
+            multiply_block(sums, weights, at, block, x + block * RECORD_TOKENS * 3, count);
+        }
+        at += SLICES * NEXT_STEP;
+        x += SLICES * BLOCKS * RECORD_TOKENS * 3;
+    }
+#endif
+}

@@ -1,0 +1,125 @@
+// A group reads one KV head over one span of the context, once, for HEADS query heads of TOKENS tokens. It goes
+// CHUNK positions at a time with a running softmax, and leaves what attention_join.cl needs in `partial`:
+// [token][split][query head] records of PADDED unnormalised values, then the peak score and the sum of weights.
+// Chunks and spans lie at fixed positions, so a token's result does not depend on the tokens beside it.
+
+#define QUERIES (HEADS * TOKENS)
+#define COLUMNS (PADDED / VECTOR)
+#define SLICES GREATER(1, LANES / COLUMNS)  // lanes that share a column, and take turns at the positions
+#define EACH_QUERY _Pragma("unroll") for (int i = 0; i < QUERIES; i++)
+
+// Scores of the VECTOR positions from `position` on.
+INLINE void score(floats *sums, local const float *queries, global const uchar *page, int position) {
+    global const uchar *keys = page + position % PAGE * (KV_BITS == 16 ? 2 : 1);
+    EACH_QUERY sums[i] = 0.0f;
+#pragma nounroll
+    for (int start = 0; start < PADDED; start += UNROLL) {
+        floats d = KV_BITS == 16 ? (floats)1.0f : load_halves(page + KEY_SCALES + (start / 32 * PAGE + position % PAGE) * 2);
+#pragma unroll
+        for (int j = 0; j < UNROLL; j++) {
+            floats key = load_codes(keys + code_of(start + j) * PAGE * (KV_BITS == 16 ? 2 : 1), start + j);
+            if (KV_BITS != 16) key *= d;
+            EACH_QUERY sums[i] = MAD(key, (floats)queries[i * PADDED + start + j], sums[i]);
+        }
+    }
+}
+
+// Adds VECTOR values from `column` on, of every SLICES-th slot of a page.
+INLINE void mix_page(floats *sums, local const float *weights, global const uchar *page, int column, int slot, int end) {
+    global const uchar *values = page + VALUE_CODES + code_of(column) * (KV_BITS == 16 ? 2 : 1);
+#pragma unroll MIX_UNROLL
+    for (; slot < end; slot += SLICES) {
+        floats value = load_codes(values + slot * CODE_BYTES, column);
+        if (KV_BITS != 16) value *= load_half(page + VALUE_SCALES + slot * SCALE_BYTES + column / 32 * 2);
+        EACH_QUERY sums[i] = MAD(value, (floats)weights[i * CHUNK + slot], sums[i]);
+    }
+}
+
+KERNEL void attention(GROUP_IDS global const int *step, global const float *q, int q_at, int q_stride,
+                      global const float *q_norm, global const float *q_scales, int period, float cap, NEW_KV, CACHE,
+                      int window, int span, int splits, int heads, global float *partial) {
+    local floats queries[QUERIES * COLUMNS], mixed[SLICES * QUERIES * COLUMNS];
+    local floats scores[GREATER(QUERIES * CHUNK, 2 * PADDED) / VECTOR];
+    local float peaks[QUERIES], totals[QUERIES], fades[QUERIES];
+    int kv_head = group_x / (SHARING / HEADS), head = first_kv_head * SHARING + group_x * HEADS;
+    int token = group_y * TOKENS, last = LESSER(TOKENS, step[COUNT] - token) - 1, position = step[POSITION] + token;
+    int oldest = GREATER(0, position - window + 1), split = oldest / span + group_z;
+    int from = GREATER(oldest, split * span), to = LESSER(position + last + 1, (split + 1) * span);
+    if (from >= to) return;
+
+#if STORES  // a single token: only the group whose span ends with it reads its key and value
+    if (to == position + 1) store_kv(scores, kv_head, token, position, PASS_NEW_KV, PASS_CACHE);
+    sync_global();
+#endif
+    // Query i is head i % HEADS of token i / HEADS. Tokens past the last repeat it.
+    q += q_at + token * q_stride + head * HEAD_SIZE;
+    for (int i = lane; i < QUERIES; i += LANES) {
+        int own = LESSER(i / HEADS, last);
+        fades[i] = q_scales[(position + own) / period] * (Q_NORM ? head_factor(q + own * q_stride + i % HEADS * HEAD_SIZE, eps) : 1.0f);
+        peaks[i] = -1e30f, totals[i] = 0.0f;
+    }
+    for (int i = lane; i < SLICES * QUERIES * COLUMNS; i += LANES) mixed[i] = 0.0f;
+    sync();
+#pragma nounroll
+    for (int i = 0; i < QUERIES; i++) {
+        int own = LESSER(i / HEADS, last);
+        prepare_head((local float *)queries + i * PADDED, q + own * q_stride + i % HEADS * HEAD_SIZE, fades[i], Q_NORM,
+                     q_norm, PAIRS, turns, position + own);
+    }
+
+    for (int start = from / CHUNK * CHUNK; start < to; start += CHUNK) {
+        int begin = GREATER(from - start, 0), end = LESSER(to - start, CHUNK);
+        int first_vector = begin / VECTOR, vectors = CEIL_DIV(end, VECTOR);
+        sync();
+        for (int v = first_vector + lane; v < vectors; v += LANES) {
+            floats sums[QUERIES];
+            int own = start + v * VECTOR;
+            score(sums, (local const float *)queries, page_of(own, kv_head), own);
+            EACH_QUERY {
+                ints age = position + LESSER(i / HEADS, last) - own - IOTA;
+                scores[i * (CHUNK / VECTOR) + v] = as_words(age) < (uint)window ? (SOFTCAP ? softcap(sums[i], cap) : sums[i]) : (floats)LOWEST;
+            }
+        }
+        sync();
+        for (int i = lane; i < QUERIES; i += LANES) {
+            floats highest = peaks[i];
+            for (int v = first_vector; v < vectors; v++) highest = max_floats(highest, scores[i * (CHUNK / VECTOR) + v]);
+            float peak = largest_of(highest);
+            fades[i] = exponential((floats)(peaks[i] - peak)).s0;
+            peaks[i] = peak;
+        }
+        sync();
+        for (int v = first_vector + lane; v < vectors; v += LANES) {
+#pragma unroll MIX_UNROLL
+            for (int i = 0; i < QUERIES; i++) {
+                floats below = scores[i * (CHUNK / VECTOR) + v] - peaks[i];  // a NaN is kept
+                scores[i * (CHUNK / VECTOR) + v] = below > -60.0f ? exponential(below) : below < 0.0f ? (floats)0.0f : below;
+            }
+        }
+        sync();
+        for (int i = lane; i < QUERIES; i += LANES) {
+            floats sum = 0.0f;
+            for (int v = first_vector; v < vectors; v++) sum += scores[i * (CHUNK / VECTOR) + v];
+            totals[i] = totals[i] * fades[i] + sum_of(sum);
+        }
+        for (int unit = lane; unit < SLICES * COLUMNS; unit += LANES) {
+            local floats *own = mixed + unit / COLUMNS * QUERIES * COLUMNS + unit % COLUMNS;
+            floats sums[QUERIES];
+            EACH_QUERY sums[i] = own[i * COLUMNS] * fades[i];
+            for (int page = begin / PAGE * PAGE; page < end; page += PAGE)
+                mix_page(sums, (local const float *)scores + page, page_of(start + page, kv_head), unit % COLUMNS * VECTOR,
+                         GREATER(begin - page, 0) + unit / COLUMNS, LESSER(end - page, PAGE));
+            EACH_QUERY own[i * COLUMNS] = sums[i];
+        }
+    }
+
+    sync();
+    for (int unit = lane; unit < (last + 1) * HEADS * COLUMNS; unit += LANES) {
+        int i = unit / COLUMNS;
+        floats sum = mixed[unit];
+        for (int slice = 1; slice < SLICES; slice++) sum += mixed[slice * QUERIES * COLUMNS + unit];
+        global float *record = partial + (((token + i / HEADS) * splits + group_z) * heads + head + i % HEADS) * PARTIAL;
+        store_floats(sum, record + unit % COLUMNS * VECTOR);
+        if (unit % COLUMNS == 0) record[PADDED] = peaks[i], record[PADDED + 1] = totals[i];
+    }
+}

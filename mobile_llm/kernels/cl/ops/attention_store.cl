@@ -1,0 +1,7 @@
+// Puts the keys and values of TOKENS tokens into the cache, for one KV head.
+
+KERNEL void attention_store(GROUP_IDS global const int *step, NEW_KV, CACHE) {
+    local floats work[2 * PADDED / VECTOR];
+    for (int token = group_y * TOKENS; token < LESSER(step[COUNT], (group_y + 1) * TOKENS); token++)
+        store_kv(work, group_x, token, step[POSITION] + token, PASS_NEW_KV, PASS_CACHE);
+}

@@ -1,0 +1,60 @@
+// The gated delta rule. A group takes COLUMNS vectors of one head's values through all the tokens. Its lanes are
+// [slice of the keys][column], and hold their part of the state, [head][group][key][column], in registers.
+// With S' the state after a token, q S' = decay * (q S) + (q . k) * delta, so one pass over S gives both products.
+
+#define COLUMNS (LANES / SLICES)
+#define OWN_KEYS (KEY_SIZE / SLICES)
+
+// log(1 + e^x) = max(x, 0) + 2 atanh(z), where z = e / (2 + e) <= 1/3 for e = e^-|x|.
+INLINE floats softplus(floats x) {
+    floats e = exponential(min_floats(x, -x)), z = e / (2.0f + e), series = 0.0f;
+#pragma unroll
+    for (int n = 13; n > 0; n -= 2) series = MAD(series, z * z, (floats)(2.0f / n));
+    return MAD(series, z, max_floats(x, (floats)0.0f));
+}
+
+KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *q, int q_at, int q_stride,
+                       global const float *k, int k_at, int k_stride, global const float *v, int v_at, int v_stride,
+                       global const float *alpha, int alpha_at, int alpha_stride,
+                       global const float *beta, int beta_at, int beta_stride, global const float *a,
+                       global const float *dt_bias, float eps, global floats *states, int first_head,
+                       global float *out, int out_stride) {
+    local floats key_sums[LANES], query_sums[LANES];
+    local float lengths[3 * SLICES];
+    int head = first_head + group_x / GROUPS, slice = lane / COLUMNS;
+    int value = (group_x % GROUPS * COLUMNS + lane % COLUMNS) * VECTOR, key = head % KEY_HEADS * KEY_SIZE + slice * OWN_KEYS;
+    q += q_at + key, k += k_at + key, v += v_at + head * VALUE_SIZE + value, out += head * VALUE_SIZE + value;
+    states += (group_x * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
+    floats state[OWN_KEYS];
+#pragma unroll UNROLL
+    for (int i = 0; i < OWN_KEYS; i++) state[i] = step[POSITION] ? states[i * COLUMNS] : (floats)0.0f;
+    for (int token = 0; token < step[COUNT]; token++, q += q_stride, k += k_stride, v += v_stride, out += out_stride) {
+        floats by_key[2] = {0.0f, 0.0f}, by_query[2] = {0.0f, 0.0f};  // two chains each, to hide the adder's delay
+#pragma unroll UNROLL
+        for (int i = 0; i < OWN_KEYS; i++) {
+            by_key[i % 2] = MAD(state[i], (floats)k[i], by_key[i % 2]);
+            by_query[i % 2] = MAD(state[i], (floats)q[i], by_query[i % 2]);
+        }
+        sync();
+        key_sums[lane] = by_key[0] + by_key[1], query_sums[lane] = by_query[0] + by_query[1];
+        lengths[3 * slice] = inner_product(k, k, OWN_KEYS);
+        lengths[3 * slice + 1] = inner_product(q, q, OWN_KEYS);
+        lengths[3 * slice + 2] = inner_product(q, k, OWN_KEYS);
+        sync();
+        floats ks = 0.0f, qs = 0.0f;
+        float kk = eps, qq = eps, qk = 0.0f;
+        for (int s = 0; s < SLICES; s++) {
+            ks += key_sums[s * COLUMNS + lane % COLUMNS], qs += query_sums[s * COLUMNS + lane % COLUMNS];
+            kk += lengths[3 * s], qq += lengths[3 * s + 1], qk += lengths[3 * s + 2];
+        }
+        float k_factor = 1.0f / root(kk), q_factor = 1.0f / root(qq * KEY_SIZE);
+        floats decay = exponential(a[head] * softplus((floats)(alpha[alpha_at + token * alpha_stride + head] + dt_bias[head])));
+        floats rate = sigmoid((floats)beta[beta_at + token * beta_stride + head]);
+        floats delta = (load_some(v, VALUE_SIZE - value) - ks * decay * k_factor) * rate * k_factor;
+#pragma unroll UNROLL
+        for (int i = 0; i < OWN_KEYS; i++) state[i] = MAD(delta, (floats)k[i], state[i] * decay);
+        if (slice == 0) store_some(MAD(delta, (floats)qk, qs * decay) * q_factor, out, VALUE_SIZE - value);
+    }
+#pragma unroll UNROLL
+    for (int i = 0; i < OWN_KEYS; i++) states[i * COLUMNS] = state[i];
+}

@@ -1,0 +1,62 @@
+// The work between two matrix products, on one run of SIZE values of one token. Each stage is optional:
+//     BRANCH_NORM   y = norm(y) * y_weight
+//     ADD           x = (x + y * y_scale) * scale, kept in `stream`
+//     NORM          x = norm(x) * weight
+// and x goes out in FORMS. If HEAD, the tokens are those that the head takes. A lane keeps to its own blocks.
+
+#define EACH_BLOCK for (int block = lane * 32; block < SIZE; block += LANES * 32)
+#define left(i) (SIZE % 32 ? SIZE - (i) : 32)
+
+INLINE float inverse_rms(floats squares, local float *shared, float eps) {
+    sync();
+    shared[lane] = sum_of(squares);
+    sync();
+    float sum = 0.0f;
+    for (int i = 0; i < LANES; i++) sum += shared[i];
+    return 1.0f / root(sum / SIZE + eps) + (sum - sum);  // an overflow must not pass as 0
+}
+
+KERNEL void norm(GROUP_IDS global const int *step, global const float *x, int x_at, int x_stride,
+                 global const float *y, int y_at, int y_stride, global const float *y_weight, float y_eps,
+                 float y_scale, float scale, global float *stream, int stream_stride,
+                 global const float *weight, float eps, RESULT) {
+    local float shared[LANES];
+    int token = group_y, column = group_x * SIZE;
+    x += x_at + (HEAD ? step[FIRST_OUTPUT] + token : token) * x_stride + column;
+    floats squares = 0.0f;
+#if ADD
+    y += y_at + token * y_stride + column;
+    stream += token * stream_stride + column;
+#if BRANCH_NORM
+    for (int i = lane * VECTOR; i < SIZE; i += LANES * VECTOR) squares = MAD(load_some(y + i, left(i)), load_some(y + i, left(i)), squares);
+    y_scale *= inverse_rms(squares, shared, y_eps);
+    squares = 0.0f;
+#endif
+#endif
+#if ADD || NORM
+    EACH_BLOCK {
+#pragma unroll
+        for (int v = 0; v < PER_BLOCK; v++) {
+            int i = block + v * VECTOR;
+            floats value = load_some(x + i, left(i));
+#if ADD
+            floats branch = load_some(y + i, left(i));
+            value = MAD(BRANCH_NORM ? branch * load_floats(y_weight + i) : branch, (floats)y_scale, value) * scale;
+            store_some(value, stream + i, left(i));
+#endif
+            squares = MAD(value, value, squares);
+        }
+    }
+    if (ADD) x = stream;
+#endif
+    float factor = NORM ? inverse_rms(squares, shared, eps) : 1.0f;
+    if (FORMS) EACH_BLOCK {
+        floats values[PER_BLOCK];
+#pragma unroll
+        for (int v = 0; v < PER_BLOCK; v++) {
+            int i = block + v * VECTOR;
+            values[v] = NORM ? load_some(x + i, left(i)) * factor * load_floats(weight + i) : load_some(x + i, left(i));
+        }
+        emit(FORMS, values, token, column + block, left(block));
+    }
+}

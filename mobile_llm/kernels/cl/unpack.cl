@@ -1,0 +1,87 @@
+// Unpacks VECTOR neighbouring rows of any tensor type. weights/quants/layout.py has the layout and gives the constants.
+// `at` is the cursor of a step.
+
+#define NEXT_WORD (TILE / VECTOR)
+#define NEXT_STEP (WORDS * NEXT_WORD)
+#define word(index) fetch(weights, at + (index) * NEXT_WORD)
+#define first_step(row) seek(weights, (row) / TILE * (STEPS * NEXT_STEP) + (row) % TILE / VECTOR)
+
+#if FLOAT_BITS
+
+INLINE floats weight(WEIGHTS weights, CURSOR at, int i) {
+    if (FLOAT_BITS == 32) return as_floats(word(i));
+    if (BRAIN_FLOAT) return as_floats(i % 2 ? word(i / 2) & 0xFFFF0000u : word(i / 2) << 16);
+    return widen_half(word(i / 2), i % 2);
+}
+
+#else
+
+#define BLOCKS (STEP / 32)
+#define GROUPS (32 / GROUP)  // in a block
+// A signed byte meets an unsigned dot product with 128 added.
+#define BIASED (SIGNED && !SIGNED_DOT)
+#define OFFSET (BIASED ? 128 : ZERO)
+
+INLINE words plane(WEIGHTS weights, CURSOR at, int j, int bits, int lowest) {
+    words packed = word(j * bits / 8);
+    int shift = j * bits % 8 - lowest;
+    packed = shift >= 0 ? packed >> (uint)shift : packed << (uint)-shift;
+    return packed & (((1u << bits) - 1) * 0x01010101u << lowest);
+}
+
+// Quants 4j to 4j + 3 of a block, one in each byte.
+INLINE words quants(WEIGHTS weights, CURSOR at, int block, int j) {
+    at += (HEADER + block * (LOW_BITS + HIGH_BITS)) * NEXT_WORD;
+#if LOOKUP
+    return look_up(word(j / 2), j % 2);
+#elif SIGNED
+    return BIASED ? word(j) ^ 0x80808080u : word(j);
+#elif HIGH_BITS
+    return plane(weights, at, j, LOW_BITS, LOWEST_BIT) | plane(weights, at + LOW_BITS * NEXT_WORD, j, HIGH_BITS, LOW_BITS);
+#else
+    return plane(weights, at, j, LOW_BITS, LOWEST_BIT);
+#endif
+}
+
+#if SLOT_BITS
+#define SLOTS (32 / SLOT_BITS)  // in a word
+#define SUB_BITS (HAS_MINIMUM ? SLOT_BITS / 2 : SLOT_BITS)
+
+INLINE floats sub_scale(WEIGHTS weights, CURSOR at, int group, int shift) {
+    uint slot = FIRST_SLOT + group;
+    words bits = word(slot / SLOTS) >> (slot % SLOTS * SLOT_BITS + shift);
+    return to_floats(as_ints(bits & ((1u << SUB_BITS) - 1)) - SUB_ZERO);
+}
+
+// `group` counts through the step.
+INLINE floats scale_of(WEIGHTS weights, CURSOR at, int group) { return widen_half(word(0), 0) * sub_scale(weights, at, group, 0); }
+INLINE floats minimum_of(WEIGHTS weights, CURSOR at, int group) { return -widen_half(word(0), 1) * sub_scale(weights, at, group, SUB_BITS); }
+#else
+INLINE floats scale_of(WEIGHTS weights, CURSOR at, int group) { return widen_half(word(0), group >= BLOCKS / 2); }
+INLINE floats minimum_of(WEIGHTS weights, CURSOR at, int group) { return widen_half(word(1), group >= BLOCKS / 2); }
+#endif
+
+INLINE void block_scales(floats *scales, floats *minima, WEIGHTS weights, CURSOR at, int block) {
+#pragma unroll
+    for (int g = 0; g < GROUPS; g++) {
+        scales[g] = scale_of(weights, at, block * GROUPS + g);
+        minima[g] = HAS_MINIMUM ? minimum_of(weights, at, block * GROUPS + g) : (floats)0.0f;
+    }
+}
+
+// `facts` is the end of an activation record: its scale and sums.
+INLINE int group_sum(uint4 facts, int group) {
+    return GROUPS == 1 ? (int)facts.y : group ? (int)(facts.y - facts.z) : (int)facts.z;
+}
+
+// Adds one block's part to a token's sums. Each of `products` must have started from -OFFSET * group_sum.
+INLINE floats add_block(floats sums, const dots *products, const floats *scales, const floats *minima, uint4 facts) {
+    floats part = dots_to_floats(products[0]) * scales[0];
+    if (GROUPS == 2) part = MAD(dots_to_floats(products[GROUPS - 1]), scales[GROUPS - 1], part);
+#pragma unroll
+    for (int g = 0; g < GROUPS * HAS_MINIMUM; g++)
+        part = MAD(minima[g], (floats)(GROUPS == 1 ? as_float(facts.w) : (float)group_sum(facts, g)), part);
+    return MAD(part, (floats)as_float(facts.x), sums);
+}
+
+#endif

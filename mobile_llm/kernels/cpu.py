@@ -1,0 +1,113 @@
+"""The CPU family: the shared kernels as plain functions on SIMD vectors, in one program that walks a whole plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mobile_llm.kernels.source import CL, Kernel, defines, iq4_table, read, renamed
+from mobile_llm.kernels.variant import FEW_TOKENS, AttentionShape, MatrixShape, Variant, largest_divisor
+from mobile_llm.weights.quants.layout import Layout
+
+ENTRY = 48  # longs for each launch in the walker's table
+CASTS = {int: "(int){}", float: "as_float((int){})"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CPUVariant(Variant):
+    needs: frozenset[str] = frozenset()  # of device.cpu.features()
+    instructions: tuple[str, ...]  # the files under cl/ that have its primitives
+    macros: tuple[tuple[str, str], ...] = ()
+    target: str = ""  # features, as clang's target attribute takes them
+    march: str = ""  # for Arm, whose assembler goes by the command line
+    together: int = 4  # tokens whose products are interleaved
+    queries: int = 12  # that attention keeps sums for in registers
+    family: str = "cpu"
+    tile: Path = CL / "cpu/tile.cl"
+    vector: int = 8
+    tile_rows: int = 8
+    lanes: int = 1
+    chunk: int = 64
+    span: int = 256
+    most_splits: int = 16
+    store_tokens: int = 64
+
+    def program(self, kernels: Mapping[Kernel, Sequence[type]], *, pocl: bool) -> str:
+        """`kernels` gives the types of each kernel's arguments; walk.cl numbers the kernels in this order."""
+        width = f", min_vector_width({min(self.vector, 16) * 32})"
+        target = f'__attribute__((target("{self.target}"){width}))' if self.target else ""
+        constants = {"VECTOR": self.vector, "TARGET": target, "AHEAD": 2048, "ENTRY": ENTRY, **dict(self.macros)}
+        files = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
+        parts = ["#define POCL\n" * pocl, defines(constants), iq4_table(), *(read(CL / file) for file in files)]
+        cases = []
+        for number, (kernel, types) in enumerate(kernels.items()):
+            parts.append(renamed(kernel.text, f"_k{number}"))
+            arguments = ", ".join(CASTS.get(kind, "(void *){}").format(f"a[{i}]") for i, kind in enumerate(types))
+            cases.append(f"    case {number}: {kernel.name}_k{number}(x, y, z, {arguments}); break;\n")
+        dispatch = "INLINE void run_group(int number, int x, int y, int z, const long *a) {\n    switch (number) {\n"
+        return "".join([*parts, dispatch, *cases, "    }\n}\n", read(CL / "cpu/walk.cl")])
+
+    def record_tokens(self, tier: int) -> int:
+        return 1 if tier == 1 else self.chunk
+
+    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, tier: int) -> MatrixShape:
+        """One kernel takes any number of tokens above 1, since it loops over them."""
+        return MatrixShape(self.vector, 1, 32, 1, self.record_tokens(tier), 1 if tier == 1 else self.together)
+
+    def unroll(self, layout: Layout, tier: int) -> int:
+        return 8 if tier == 1 else 1
+
+    def attention_shape(self, sharing: int, padded: int, tier: int) -> AttentionShape:
+        heads = largest_divisor(sharing, self.queries)
+        tokens = self.queries // heads if tier > FEW_TOKENS else 1
+        return AttentionShape(1, heads, tokens, chunk=256, unroll=2, mix_unroll=2)
+
+    def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
+        return 1, 1, 4
+
+
+AVX2 = frozenset({"avx2", "fma", "f16c"})
+X86, ARM = ("cpu/x86.cl",), ("cpu/arm.cl",)
+
+# Best first.
+VARIANTS = (
+    CPUVariant(
+        dot="avx512-vnni",
+        needs=AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        instructions=X86,
+        macros=(("VNNI", '"vpdpbusd"'),),
+        target="avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni",
+        vector=32,
+        tile_rows=32,
+    ),
+    CPUVariant(
+        dot="avx-vnni",
+        needs=AVX2 | {"avx_vnni"},
+        instructions=X86,
+        macros=(("VNNI", '"%{vex%} vpdpbusd"'),),
+        target="avx2,fma,f16c,avxvnni",
+    ),
+    CPUVariant(dot="avx2", needs=AVX2, instructions=X86, target="avx2,fma,f16c", together=2),
+    CPUVariant(
+        dot="i8mm",
+        needs=frozenset({"neon", "dotprod", "i8mm"}),
+        instructions=ARM,
+        macros=(("DOTPROD", "1"), ("I8MM", "1")),
+        march="armv8.2-a+dotprod+i8mm",
+        together=2,
+    ),
+    CPUVariant(
+        dot="dotprod",
+        needs=frozenset({"neon", "dotprod"}),
+        instructions=ARM,
+        macros=(("DOTPROD", "1"),),
+        march="armv8.2-a+dotprod",
+        together=2,
+    ),
+    CPUVariant(dot="neon", needs=frozenset({"neon"}), instructions=ARM, together=2),
+    CPUVariant(dot="portable", instructions=("cpu/portable.cl", "lookup.cl"), together=1, queries=4),
+)
+
+
+def variants(features: frozenset[str]) -> list[CPUVariant]:
+    """Those that this processor can run, best first."""
+    return [variant for variant in VARIANTS if variant.needs <= features]

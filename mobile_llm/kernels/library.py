@@ -1,0 +1,136 @@
+"""Each shared kernel, specialised for a variant and a model's sizes. The .cl files explain the constants."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from gguf import GGMLQuantizationType as Type
+
+from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
+from mobile_llm.kernels.variant import AttentionShape, MatrixShape, Variant, round_up
+from mobile_llm.weights.quants.layout import Layout
+
+AS_FLOATS, AS_RECORDS = 1, 2
+RECORD_BYTES = 48
+STEP_HEADER = 4  # words of the step buffer before the tokens
+PAGE = 64
+TURN_STEP = 64
+KV_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
+TOP_BINS, TOP_PARTS, TOP_SLOTS = 256, 16, 128
+
+
+def simple(variant: Variant, name: str, before: str = "", lanes: int = 0, /, **constants: int | str) -> Kernel:
+    """The kernel of ops/`name`.cl."""
+    text = defines(constants) + before + read(CL / f"ops/{name}.cl")
+    return Kernel(name, text, variant.vector, lanes or variant.lanes)
+
+
+def unpacker(variant: Variant, layout: Layout, cols: int) -> str:
+    constants: dict[str, int] = {"TILE": variant.tile_rows, "COLS": cols, "STEPS": layout.steps(cols)}
+    constants |= {"STEP": layout.step, "WORDS": layout.words}
+    if quant := layout.quant:
+        (low_bits, lowest_bit), *high = quant.planes
+        constants |= {"FLOAT_BITS": 0, "HEADER": layout.header, "GROUP": quant.group, "ZERO": quant.zero}
+        constants |= {"LOW_BITS": low_bits, "LOWEST_BIT": lowest_bit, "HIGH_BITS": high[0][0] if high else 0}
+        constants |= {"SIGNED": quant.signed, "LOOKUP": quant.lookup, "HAS_MINIMUM": quant.m is not None}
+        constants |= {"SLOT_BITS": quant.slot_bits, "FIRST_SLOT": layout.first_slot, "SUB_ZERO": quant.sub_zero}
+    else:
+        constants |= {"FLOAT_BITS": 32 * layout.words // layout.step, "BRAIN_FLOAT": layout.type == Type.BF16}
+    return defines(constants) + read(CL / "unpack.cl")
+
+
+@lru_cache(256)
+def matrix(
+    variant: Variant,
+    layouts: tuple[Layout, ...],
+    cols: int,
+    shape: MatrixShape,
+    tier: int,
+    *,
+    forms: int = AS_FLOATS,
+    activation: str | None = None,  # makes it gated
+    bias: bool = False,
+    softcap: bool = False,
+) -> Kernel:
+    record_tokens = variant.record_tokens(tier)
+    job = "matvec" if tier == 1 else "matvec_few" if record_tokens < variant.chunk else "matmul"
+    name = "_".join([job, *["gated"] * bool(activation), *dict.fromkeys(layout.type.name for layout in layouts)])
+    constants: Constants = {
+        "PARTS": len(layouts),
+        "ROWS": shape.rows,
+        "SLICES": shape.slices,
+        "TOKENS": shape.tokens,
+        "TOGETHER": shape.together,
+        "TOKEN_LANES": shape.token_lanes,
+        "RECORD_TOKENS": record_tokens,
+        "FORMS": forms,
+        "GATED": bool(activation),
+        "ACTIVATION": f"ACTIVATION_{activation}",
+        "BIAS": bias,
+        "SOFTCAP": softcap,
+    }
+    text = defines(constants)
+    for part, layout in enumerate(layouts):
+        if (first := layouts.index(layout)) < part:
+            text += defines({f"multiply_{part}": f"multiply_{first}"})
+            continue
+        loops = (read(variant.tile) if layout.quant else "") + read(CL / "multiply.cl")
+        own = defines({"UNROLL": variant.unroll(layout, tier)}) + unpacker(variant, layout, cols) + loops
+        text += renamed(own, f"_{part}")
+    return Kernel(name, text + read(CL / "ops/matrix.cl").replace("NAME", name), shape.vector, shape.lanes)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What the attention kernels of a layer are specialised for."""
+
+    size: int
+    sharing: int  # query heads to a KV head
+    kv: str
+    pairs: int
+    neox: bool
+    q_norm: bool
+    k_norm: bool
+    v_norm: bool
+    softcap: bool
+
+
+def padded_head(variant: Variant, size: int, kv: str) -> int:
+    return round_up(size, max(32, 2 * variant.vector) if kv == "q4_0" else 32)
+
+
+def page_bytes(padded: int, kv: str) -> int:
+    """Of one KV head."""
+    return 2 * PAGE * (padded * KV_BITS[kv] // 8 + (0 if kv == "f16" else padded // 16))
+
+
+def partial_floats(padded: int) -> int:
+    return padded + 16
+
+
+def _cache(variant: Variant, heads: Heads) -> str:
+    constants = {"HEAD_SIZE": heads.size, "PADDED": padded_head(variant, heads.size, heads.kv), "PAGE": PAGE}
+    constants |= {"KV_BITS": KV_BITS[heads.kv], "PAIRS": heads.pairs, "NEOX": heads.neox, "TURN_STEP": TURN_STEP}
+    return defines(constants | {"K_NORM": heads.k_norm, "V_NORM": heads.v_norm}) + read(CL / "cache.cl")
+
+
+def attention_store(variant: Variant, heads: Heads) -> Kernel:
+    return simple(variant, "attention_store", _cache(variant, heads), TOKENS=variant.store_tokens)
+
+
+def attention(variant: Variant, heads: Heads, shape: AttentionShape, *, stores: bool) -> Kernel:
+    return simple(
+        variant,
+        "attention",
+        _cache(variant, heads),
+        shape.lanes,
+        SHARING=heads.sharing,
+        Q_NORM=heads.q_norm,
+        SOFTCAP=heads.softcap,
+        HEADS=shape.heads,
+        TOKENS=shape.tokens,
+        CHUNK=shape.chunk,
+        UNROLL=shape.unroll,
+        MIX_UNROLL=shape.mix_unroll,
+        STORES=stores,
+        PARTIAL=partial_floats(padded_head(variant, heads.size, heads.kv)),
+    )

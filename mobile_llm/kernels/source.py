@@ -1,0 +1,49 @@
+"""Kernel source: .cl files, specialised by the constants that are put before them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from mobile_llm.weights.quants.types import IQ4_VALUES
+
+CL = Path(__file__).parent / "cl"
+Constants = Mapping[str, int | str]
+
+COMMENT = re.compile(r" *//.*")
+DEFINITION = re.compile(r"^(?:#define |(?:INLINE|KERNEL) \w+ )(\w+)", re.MULTILINE)
+NAME = re.compile(r"(?<![\w.])([A-Za-z_]\w*)")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One entry point with all its constants. A variant puts its prelude before it."""
+
+    name: str  # begins with the job
+    text: str
+    vector: int
+    lanes: int
+
+
+@cache
+def read(path: Path) -> str:
+    return COMMENT.sub("", path.read_text(encoding="utf-8"))
+
+
+def defines(constants: Constants) -> str:
+    return "".join(f"#define {name} {v if isinstance(v, str) else int(v)}\n" for name, v in constants.items())
+
+
+def renamed(text: str, suffix: str) -> str:
+    """The text with a suffix on every macro and function that it defines, so that a program can hold it twice."""
+    own = set(DEFINITION.findall(text))
+    return "".join([part + suffix if part in own else part for part in NAME.split(text)])
+
+
+def iq4_table() -> str:
+    """IQ4's 16 values as 4 words, with 128 added where the dot product wants unsigned quants."""
+    words = np.array(IQ4_VALUES, np.int8).view("<u4")
+    return defines({f"TABLE_{i}": f"({word:#x}u ^ (SIGNED_DOT ? 0u : 0x80808080u))" for i, word in enumerate(words)})

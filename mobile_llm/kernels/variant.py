@@ -1,0 +1,90 @@
+"""A variant is one way to build and launch the shared kernels: a family's primitives, and its shapes of work."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from mobile_llm.weights.quants.layout import Layout
+
+FEW_TOKENS = 8  # up to this many tokens in one submission give the same bits as one token at a time
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """The constants of ops/matrix.cl and multiply.cl."""
+
+    vector: int
+    lanes: int
+    rows: int  # of a group; a multiple of 32
+    slices: int = 1
+    tokens: int = 1  # of a lane
+    together: int = 1
+    token_lanes: int = 1
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """The constants of ops/attention.cl."""
+
+    lanes: int
+    heads: int
+    tokens: int
+    chunk: int  # a multiple of the cache's page
+    unroll: int
+    mix_unroll: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant(ABC):
+    family: str
+    dot: str  # the form of the innermost product
+    tile: Path  # defines multiply_block
+    vector: int
+    tile_rows: int  # of the weights' layout
+    lanes: int  # of the groups of the small kernels
+    chunk: int  # the most tokens in a submission; a power of two above FEW_TOKENS
+    span: int  # the fewest positions that decode attention gives a group; a multiple of the attention's chunk
+    most_splits: int  # of the context in decode attention
+    store_tokens: int  # whose keys and values one group stores
+
+    @property
+    def label(self) -> str:
+        return f"{self.family} ({self.dot})"
+
+    @property
+    def tiers(self) -> tuple[int, ...]:
+        """A submission runs on the kernels of the first tier that has room for its tokens."""
+        return (1, FEW_TOKENS, self.chunk)
+
+    def record_tokens(self, tier: int) -> int:
+        """The tokens that a buffer of int8 activations is laid out for."""
+        return tier
+
+    @abstractmethod
+    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, tier: int) -> MatrixShape:
+        """Tiers up to FEW_TOKENS must agree on `slices`, which fixes the order of the sums."""
+
+    @abstractmethod
+    def unroll(self, layout: Layout, tier: int) -> int:
+        """How many of a step's blocks are written out in the inner loop."""
+
+    @abstractmethod
+    def attention_shape(self, sharing: int, padded: int, tier: int) -> AttentionShape:
+        """For `sharing` query heads to a KV head, of `padded` values. Tiers up to FEW_TOKENS must agree."""
+
+    @abstractmethod
+    def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
+        """Slices, columns and the unrolling of ops/delta_rule.cl."""
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, max(limit, 1) + 1) if number % divisor == 0)
+
+
+def power_of_two_below(limit: int) -> int:
+    """The largest that is at most `limit`, and at least 1."""
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
