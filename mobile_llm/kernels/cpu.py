@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mobile_llm.kernels.source import CL, Kernel, defines, iq4_table, read, renamed
+from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read, renamed
 from mobile_llm.kernels.variant import FEW_TOKENS, AttentionShape, MatrixShape, Variant, largest_divisor
 from mobile_llm.weights.quants.layout import Layout
 
@@ -35,7 +35,13 @@ class CPUVariant(Variant):
         """`kernels` gives the types of each kernel's arguments; walk.cl numbers the kernels in this order."""
         width = f", min_vector_width({min(self.vector, 16) * 32})"
         target = f'__attribute__((target("{self.target}"){width}))' if self.target else ""
-        constants = {"VECTOR": self.vector, "TARGET": target, "AHEAD": 2048, "ENTRY": ENTRY, **dict(self.macros)}
+        constants: Constants = {
+            "VECTOR": self.vector,
+            "TARGET": target,
+            "AHEAD": 2048,
+            "ENTRY": ENTRY,
+            **dict(self.macros),
+        }
         files = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
         parts = ["#define POCL\n" * pocl, defines(constants), iq4_table(), *(read(CL / file) for file in files)]
         cases = []

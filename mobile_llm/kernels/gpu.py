@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mobile_llm.kernels.source import CL, Kernel, defines, iq4_table, read
+from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read
 from mobile_llm.kernels.variant import (
     FEW_TOKENS,
     AttentionShape,
@@ -38,7 +38,12 @@ class GPUVariant(Variant):
     store_tokens: int = 1
 
     def program(self, kernel: Kernel) -> str:
-        constants = {"VECTOR": kernel.vector, "LANES": kernel.lanes, "MAD": self.mad, f"DOT_{self.dot.upper()}": 1}
+        constants: Constants = {
+            "VECTOR": kernel.vector,
+            "LANES": kernel.lanes,
+            "MAD": self.mad,
+            f"DOT_{self.dot.upper()}": 1,
+        }
         files = (CL / "gpu/prelude.cl", *self.primitives, CL / "common.cl")
         return defines(constants) + iq4_table() + "".join(map(read, files)) + kernel.text
 

@@ -18,7 +18,7 @@ def attention(b: Builder, op: ops.Attention) -> None:
     variant, cache, step = b.variant, op.cache, b.program.step
     query_heads = op.width // cache.head_size
     pairs = len(op.rope.frequencies) if op.rope else 0
-    norms = (norm is not None for norm in (op.q_norm, op.k_norm, op.v_norm))
+    norms = op.q_norm is not None, op.k_norm is not None, op.v_norm is not None
     sharing = query_heads // cache.kv_heads
     heads = Heads(cache.head_size, sharing, b.kv, pairs, bool(op.rope and op.rope.neox), *norms, bool(op.softcap))
     padded = library.padded_head(variant, cache.head_size, b.kv)

@@ -47,8 +47,8 @@ def embed(b: Builder, op: ops.Embed) -> None:
     out = b.new_floats(op)
     for piece in _head_pieces(b):
         kernel = library.simple(b.variant, "embed", library.unpacker(b.variant, piece.layout, op.width))
-        arguments = [b.program.step, piece.buffer, piece.first_row, piece.rows, float(op.scale), out.buffer, out.stride]
-        b.launch(kernel, arguments, lambda count, _: (1, count, 1))
+        table: list[Argument] = [piece.buffer, piece.first_row, piece.rows, float(op.scale)]
+        b.launch(kernel, [b.program.step, *table, out.buffer, out.stride], lambda count, _: (1, count, 1))
 
 
 def head(b: Builder) -> None:

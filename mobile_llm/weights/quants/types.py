@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-Words = NDArray[np.uint32]  # [field, block]. A word of quants holds four neighbours, one in each byte.
+Words = NDArray[np.integer]  # uint32 [field, block]. A word of quants holds four neighbours, one in each byte.
 EVERY_BYTE = 0x01010101
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
