@@ -49,8 +49,7 @@ def sustained(llm: "LLM", minutes: float, csv_path: Path | None = None, as_json:
             for sample in measure(llm, minutes * 60):
                 samples.append(sample)
                 write_row(sample)
-                label = f"{rate([sample]):.1f} tok/s {sample.readings.summary()}"
-                terminal.progress(label, int(sample.end), math.ceil(minutes * 60))
+                terminal.progress("Generating", int(sample.end), math.ceil(minutes * 60))
         except KeyboardInterrupt:
             if not samples:
                 raise

@@ -85,7 +85,10 @@ class Governor:
         """Return once the charger is in. An error if no sensor can tell; a sensor that falls silent is waited for."""
         cancel = cancel or threading.Event()
         plugged = self.sensors.settled(patient=True).plugged
-        if plugged is None and not self.sensors.has_given("plugged"):
+        if not self.sensors.has_given("plugged"):
+            self.sensors.retry_hung()
+            plugged = self.sensors.settled(patient=True).plugged
+        if not self.sensors.has_given("plugged"):
             raise MobileLLMError("No sensor says whether the charger is in. `mobile-llm doctor` shows how to get one.")
         if not plugged:
             self.notify("Waiting for the charger.")

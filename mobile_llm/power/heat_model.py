@@ -26,18 +26,22 @@ RESTING_DRIFT = 0.09  # degrees in a second, as a random walk
 BODY_DRIFT = 0.013
 NOISE = 1.1  # of a second's worth of readings, which repeat and are rounded
 LEAST_HEATING = 0.01
-AIM = 0.2  # of the one degree over the limit that is allowed: in a warm room it is worth several percent of speed
+AIM = 0.3  # of the one degree over the limit that is allowed: in a warm room it is worth several percent of speed
+CAUTION = 0.5  # degrees by which the aim is lower at first, while little is known
+CAUTION_SECONDS = 600.0
 
 
 class HeatModel:
     def __init__(self, excess: float) -> None:
         self.state = np.array([excess, excess, FIRST_HEATING, excess - 2])
+        self.caution = CAUTION
         self.covariance = np.diag(np.square([0.5, 0.5, HEATING_DOUBT, RESTING_DOUBT]))
         self.covariance[:2, :2] += 0.25  # the first reading's error is common to both
 
     def observe(self, excess: float, elapsed: float, duty: float) -> None:
         """Take in a reading, `elapsed` seconds after the last, with this share of that time spent working."""
         cooled, followed = -math.expm1(-elapsed / COOLING_SECONDS), -math.expm1(-elapsed / SENSOR_SECONDS)
+        self.caution *= math.exp(-elapsed / CAUTION_SECONDS)
         step = np.eye(4)
         step[BODY] = 1 - cooled, 0, duty * cooled * COOLING_SECONDS, cooled
         step[SENSOR] += followed * (step[BODY] - step[SENSOR])
@@ -52,4 +56,5 @@ class HeatModel:
     def duty(self) -> float:
         """Unbounded: over 1 when there is heat to spare, and under 0 when even rest cools too slowly."""
         body, _, heating, resting = self.state.tolist()
-        return ((body - resting) / COOLING_SECONDS + (AIM - body) / APPROACH_SECONDS) / max(heating, LEAST_HEATING)
+        warming = (AIM - self.caution - body) / APPROACH_SECONDS
+        return ((body - resting) / COOLING_SECONDS + warming) / max(heating, LEAST_HEATING)

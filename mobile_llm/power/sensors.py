@@ -119,6 +119,12 @@ class Sensors:
                 poller.thread.join(max(0.0, poller.started + patience - self.clock()))
         return self.latest()
 
+    def retry_hung(self) -> None:
+        """Let a source whose read timed out be read again at once. Termux:API hangs now and then."""
+        for poller in self.pollers:
+            if poller.failures and (poller.latency or 0) >= TIMEOUT:
+                poller.ended = -math.inf
+
     def since(self, moment: float) -> Readings:
         """The readings that arrived after this time on the clock and are not stale."""
         now = self.clock()

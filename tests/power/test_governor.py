@@ -26,7 +26,7 @@ class Bench:
         return self.latest()
 
     def has_given(self, name):
-        return False
+        return name in self.script(0).known()
 
     def wait(self, seconds):
         self.now += seconds
@@ -148,7 +148,21 @@ def test_waiting_for_the_charger():
     bench.governor.wait_until_charging(bench)
     assert (bench.now, bench.notices) == (500, ["Waiting for the charger."])
     with pytest.raises(MobileLLMError, match="doctor"):
-        Bench(steady()).governor.wait_until_charging()
+        Governor(sensors=Sensors([Scripted(SensorError("no"))])).wait_until_charging()
+
+
+def test_one_hang_does_not_end_a_wait_for_the_charger():
+    class HangsOnce(Scripted):
+        def read(self):
+            if not polled.now:
+                polled.now = 10
+                raise SensorError("no answer in 10 s")
+            return super().read()
+
+    source = HangsOnce(Readings(plugged=True))
+    polled = Polled(source)
+    Governor(sensors=polled.sensors, notify=pytest.fail).wait_until_charging()
+    assert source.reads == 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from mobile_llm.power.governor import Governor
 from mobile_llm.power.readings import Readings
 
 TUNING_SEEDS = range(0, 1000)
-HELD_OUT_SEEDS = range(1000, 2000)  # never used to choose a constant of the policy
+HELD_OUT_SEEDS = range(2000, 3000)  # never used to choose a constant of the policy
 
 
 @dataclass(frozen=True)
