@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from mobile_llm.engine import chats
+from mobile_llm.engine import chats, saved
 from mobile_llm.engine.llm import LLM
 from mobile_llm.server.answers import answer
 from mobile_llm.server.body import read_object
@@ -114,6 +114,7 @@ def load_chat(request: Request) -> Response:
 
 def delete_chat(request: Request) -> Response:
     chats.delete(request.path_params["id"])
+    saved.remove(request.path_params["id"])  # the terminal's saved state holds the same text
     return json_response({})
 
 

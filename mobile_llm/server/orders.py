@@ -11,7 +11,7 @@ from mobile_llm.server.failures import Failure, invalid
 from mobile_llm.server.tools import Tools, enforceable
 from mobile_llm.text.messages import clean_messages
 
-MAX_STOPS = 32
+MAX_STOPS, MAX_STOP_LENGTH = 32, 1000
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 # Those that the engine takes under the same name.
 SAMPLING = ["max_tokens", "stop", "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"]
@@ -134,8 +134,9 @@ def common(given: Parameters, names: Collection[str]) -> Order:
     for label in LABELS:
         given.take(label)
     options = {name: given.take(name, RULES[name]) for name in SAMPLING}
-    if isinstance(options["stop"], list) and len(options["stop"]) > MAX_STOPS:
-        raise invalid("stop", f"stop has {len(options['stop'])} strings, and the limit is {MAX_STOPS}. Send fewer.")
+    stops = [options["stop"]] if isinstance(options["stop"], str) else options["stop"] or []
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise invalid("stop", f"stop is limited to {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters. Send less.")
     bias = given.take("logit_bias", RULES["logit_bias"]) or {}
     if not all(token.isdecimal() and len(token) < 10 for token in bias):
         raise invalid("logit_bias", 'The keys of logit_bias are not token ids. Send it like {"123": -100}.')

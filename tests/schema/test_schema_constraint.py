@@ -197,6 +197,21 @@ def test_ambiguous_alternatives_do_not_multiply():
     assert sum(len(frames) for frames in vocabulary.automaton.states) < 20_000
 
 
+def test_masks_are_exact_around_duplicate_keys_and_shared_elsewhere():
+    vocabulary = Vocabulary([*TOKENS, b'"a"', b'bc"', b'c":1,"abc"', b'1,"x"', b'ed"'])
+    walk = Constraint(Schema({"properties": {"listed": {}}, "additionalProperties": True}), vocabulary)
+
+    def write(text):
+        for byte in text:
+            assert walk.mask().tolist() == [walk.allows(token) for token in range(len(vocabulary.token_bytes))]
+            walk.advance(byte)
+
+    write(b'{"abc":1,"a":{"a":1,"x":2},"ab":1,"abcd":1,"lister":1,"x":1,"y":1,"long name":1,"other name":1')
+    masks = len(vocabulary.masks)
+    write(b',"one more name":1,"the last name":1')
+    assert len(vocabulary.masks) == masks
+
+
 def test_caches_are_bounded_and_forgetting_changes_nothing(monkeypatch):
     schema = Schema({"type": "object", "required": ["a", "b"]})
     expected = [random_reply(schema, Vocabulary(TOKENS), random.Random(seed), False) for seed in range(2)]
@@ -226,6 +241,7 @@ def nested(levels):
         ({"properties": {"zip": {"type": "string", "pattern": "^1"}}}, "#/properties/zip.*'pattern'"),
         ({"type": "string", "format": "date"}, "'format'"),
         ({"oneOf": [{}]}, "'oneOf'.*anyOf"),
+        ({"anyOf": [{}] * 257}, "at most 256"),
         ({"allOf": [{}, {}]}, "'allOf'"),
         ({"anyOf": [{}], "required": ["a"]}, "'required'.*beside 'anyOf'"),
         ({"$ref": "other.json"}, r"'\$ref'"),

@@ -251,6 +251,7 @@ def test_json_object(says):
         ({"max_tokens": -1}, "max_tokens"),
         ({"stream": "yes"}, "stream"),
         ({"stop": ["a"] * 33}, "stop"),
+        ({"stop": "a" * 1001}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"logit_bias": {"999999": 1}, "stream": True}, "logit_bias"),

@@ -137,6 +137,11 @@ def test_stop_keeps_what_was_written_and_try_again_replaces_it(page):
     page.send("Go")
     assert eventually(lambda: "word" in "".join(page.texts(".text")))
     reply = page.served.worker.running.replies[0]
+    tab = page.driver.current_window_handle
+    page.driver.switch_to.new_window("tab")
+    assert eventually(chats.recent)  # saved as the page is hidden
+    page.driver.close()
+    page.driver.switch_to.window(tab)
     page.find("#stop").click()
     page.wait_for_reply()
     assert eventually(lambda: reply.finish_reason == "cancelled")

@@ -245,6 +245,15 @@ def test_chats_are_shared_with_the_terminal(served):
     assert [each.id for each in chats.recent()] == [from_terminal.id]
 
 
+def test_deleting_a_chat_deletes_its_saved_state(served, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    served.chat()
+    served.llm.save_state("mine")
+    assert served.llm.load_state("mine")
+    served.request("DELETE", "/chats/mine")
+    assert not served.llm.load_state("mine")
+
+
 @pytest.mark.parametrize("chat", [{"id": "../escape", "messages": HI}, {"messages": "Hi"}, {"id": 1, "messages": HI}])
 def test_bad_chats_are_not_saved(served, chat, tmp_path):
     assert served.request("POST", "/chats", data=json.dumps(chat)).status_code == 400

@@ -8,7 +8,8 @@ const IDLE_POLL_MS = 30000;
 const $ = (id) => document.getElementById(id);
 
 let chat = { messages: [] };
-let writing = null; // { stop, done } while a reply streams
+let writing = null; // { stop, keep, done } while a reply streams
+let saving = Promise.resolve();
 let poll;
 
 function say(text) {
@@ -92,12 +93,17 @@ function following(change) {
   if (atEnd) list.scrollTop = list.scrollHeight;
 }
 
-async function save(messages) {
+// One at a time: each save names the revision that the last one made.
+function save(messages) {
   chat.messages = messages;
-  const { id, revision } = await call("POST", "chats", chat);
-  if (chat.id && chat.id !== id) say("This chat was changed elsewhere, so it goes on as a copy.");
-  Object.assign(chat, { id, revision });
-  sessionStorage.setItem("chat", id);
+  const write = async () => {
+    const { id, revision } = await call("POST", "chats", chat);
+    if (chat.id && chat.id !== id) say("This chat was changed elsewhere, so it goes on as a copy.");
+    Object.assign(chat, { id, revision });
+    sessionStorage.setItem("chat", id);
+  };
+  saving = saving.then(write).catch(report);
+  return saving;
 }
 
 async function stream(messages, reply, stop) {
@@ -125,17 +131,21 @@ async function answer(messages) {
   if (writing) return false;
   const reply = { role: "assistant", content: "" };
   const stop = new AbortController();
+  const keep = async () => {
+    const answered = Boolean(reply.content || reply.reasoning_content);
+    if (answered) await save([...messages, reply]);
+    return answered;
+  };
   const run = async () => {
     await stream(messages, reply, stop);
-    const answered = Boolean(reply.content || reply.reasoning_content);
-    if (answered) await save([...messages, reply]).catch(report);
-    else show(chat.messages);
+    const answered = await keep();
+    if (!answered) show(chat.messages);
     setWriting(null);
     return answered;
   };
   say("");
   show([...messages, reply]);
-  setWriting({ stop, done: run() });
+  setWriting({ stop, keep, done: run() });
   return writing.done;
 }
 
@@ -223,7 +233,10 @@ $("unlock").onsubmit = guarded(() => {
   $("key").value = "";
   return start();
 });
-document.onvisibilitychange = () => showHealth().catch(() => {});
+document.onvisibilitychange = () => {
+  if (document.hidden) writing?.keep(); // Android may end a hidden page without warning
+  showHealth().catch(() => {});
+};
 window.onhashchange = guarded(start);
 window.onbeforeunload = (event) => {
   if (writing) event.preventDefault();

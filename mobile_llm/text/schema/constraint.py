@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.schema.automaton import Automaton, State
+from mobile_llm.text.schema.blur import Blur
 from mobile_llm.text.schema.rules import Schema
 
 MAX_MASKS = 256  # remembered at once, at a bit a token
@@ -74,7 +75,12 @@ class Vocabulary:
         )
         return np.fromiter(lengths, np.int32, len(self.token_bytes))
 
+    @functools.cached_property
+    def blur(self) -> Blur:
+        return Blur(self.automaton, self.token_bytes)
+
     def mask(self, state: State) -> NDArray[np.bool_]:
+        state = self.blur.state(state)
         if state in self.masks:
             self.masks[state] = self.masks.pop(state)  # now the last to be dropped
             return np.unpackbits(self.masks[state], count=len(self.token_bytes)).view(np.bool_)

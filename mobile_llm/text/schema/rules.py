@@ -19,6 +19,7 @@ from mobile_llm.text.schema.numbers import BOUNDS, Range
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 64  # levels of JSON, in the schema and in the reply
+MAX_ALTERNATIVES = 256  # in one anyOf: each is followed byte by byte, unlike the values of an enum
 
 TYPES = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
 KEYWORDS_OF_TYPE = {
@@ -47,10 +48,14 @@ KEYWORDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "properties": ("an object", lambda value: isinstance(value, dict)),
     "required": ("a list of names", lambda value: isinstance(value, list) and all(type(v) is str for v in value)),
     "allOf": ("a list of just one schema", lambda value: isinstance(value, list) and len(value) == 1),
+    "anyOf": (
+        f"a list of at most {MAX_ALTERNATIVES} schemas",
+        lambda value: isinstance(value, list) and len(value) <= MAX_ALTERNATIVES,
+    ),
     "$ref": ("a pointer that begins with #", lambda value: isinstance(value, str) and value[:2] in ("#", "#/")),
     "const": ("a value", lambda value: True),
     **dict.fromkeys(["items", "additionalProperties"], SUBSCHEMA),
-    **dict.fromkeys(["enum", "anyOf", "prefixItems"], LIST),
+    **dict.fromkeys(["enum", "prefixItems"], LIST),
     **dict.fromkeys(["minItems", "maxItems", "minLength", "maxLength"], ("a whole number, 0 or more", is_count)),
     **dict.fromkeys(BOUNDS, ("a number", lambda value: type(value) in (int, float))),
 }
