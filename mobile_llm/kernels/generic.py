@@ -16,6 +16,7 @@ def variants(profile: Profile) -> list[GPUVariant]:
             options="-cl-std=CL3.0" if dot == "khr" else "",
             mad="fma" if profile.vendor == "nvidia" else "mad",
             local_bytes=min(profile.local_bytes, 32768),
+            most_lanes=power_of_two_below(min(profile.max_group, profile.local_bytes // 128)),
             memory=profile.memory_strategies[0],
             group=group,
             lanes=min(32, group),

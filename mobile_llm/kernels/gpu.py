@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read
 from mobile_llm.kernels.variant import (
     FEW_TOKENS,
@@ -14,10 +16,22 @@ from mobile_llm.kernels.variant import (
 )
 from mobile_llm.weights.quants.layout import Layout
 
+Change = dict[str, Any]  # new values for fields of a variant
+Axis = list[Change]
+
+
+def axis(field: str, *values: int | str) -> Axis:
+    return [{field: value} for value in values]
+
 
 @dataclass(frozen=True, kw_only=True)
 class GPUVariant(Variant):
     local_bytes: int
+    most_lanes: int  # that any group may have
+    image: bool = False  # weights are read through the texture unit
+    decode_rows: int = 4  # of a lane
+    polling: bool = False  # the host stays awake while it waits
+    flush_every: int = 0  # launches; 0 flushes only the first few and the last
     primitives: tuple[Path, ...] = (CL / "gpu/halves.cl", CL / "buffer.cl", CL / "gpu/dot.cl", CL / "lookup.cl")
     mad: str = "mad"
     options: str = ""
@@ -36,6 +50,23 @@ class GPUVariant(Variant):
     span: int = 128
     most_splits: int = 32
     store_tokens: int = 1
+
+    @property
+    def settings(self) -> str:
+        """All that tuning can change, in a line."""
+        return (
+            f"{self.memory} {'image' if self.image else 'buffer'} group={self.group} rows={self.decode_rows} "
+            f"split={self.most_slices}/{self.busy_lanes} prefill={self.prefill_rows}x{self.prefill_tokens} "
+            f"flush={self.flush_every} {'polling' if self.polling else 'blocking'}"
+        )
+
+    def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
+        """What is worth timing, the likeliest gain first."""
+        return [
+            axis("busy_lanes", self.busy_lanes // 4, self.busy_lanes * 4),
+            axis("group", 64, 128, 256),
+            axis("memory", *profile.memory_strategies),
+        ]
 
     def program(self, kernel: Kernel) -> str:
         constants: Constants = {
