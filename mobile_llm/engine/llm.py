@@ -41,7 +41,7 @@ NAME = Rule("a string", lambda value: isinstance(value, str))
 
 
 class LLM:
-    """`model` is a short name, the path of a .gguf file, or "owner/repo:Q4_K_M". It holds one conversation's state.
+    """`model` is a short name, the path of a .gguf file, "owner/repo:Q4_K_M", or an open file, which is closed with it.
 
     `notify(text)` takes one-line notices, which otherwise go to the "mobile_llm" logger; `progress(label, done, total)`
     follows downloads, loading and long prompts.
@@ -49,7 +49,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | GGUFFile,
         *,
         device: str = "auto",
         kernels: str | None = None,
@@ -64,7 +64,7 @@ class LLM:
         notify: Callable[[str], None] | None = None,
         progress: Callable[[str, int, int], None] | None = None,
     ) -> None:
-        check("model", model, Rule("a name or a path", lambda value: isinstance(value, str | os.PathLike)))
+        check("model", model, Rule("a name or a path", lambda value: isinstance(value, str | os.PathLike | GGUFFile)))
         check("device", device, one_of("auto", "gpu", "cpu", "numpy"))
         check("kernels", kernels, one_of("adreno", "mali", "generic", "cpu"), optional=True)
         check("context", context, Rule("a whole number, 1 or more", whole(1)), optional=True)
@@ -80,25 +80,26 @@ class LLM:
         with contextlib.ExitStack() as opened:
             self.governor = Governor(power, max_temp, min_battery, max_rate, notify=listeners.notify)
             opened.callback(self.governor.close)
-            self._file = file = opened.enter_context(GGUFFile(store.resolve(model, listeners.progress)))
-            self.path = file.path
-            self.name = self.path.stem if os.path.isfile(os.path.expanduser(model)) else str(model)
+            file = model if isinstance(model, GGUFFile) else GGUFFile(store.resolve(model, listeners.progress))
+            self._file, self.path = opened.enter_context(file), file.path
+            is_file = isinstance(model, GGUFFile) or os.path.isfile(os.path.expanduser(model))
+            self.name = file.path.stem if is_file else str(model)
             loaded = models.load(file, context and int(context))
             kind, rule = (file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
             if str(kind) == "gpt2" and isinstance(rule, str):
                 word_rule(rule)  # an unknown one is refused now, not after loading the weights
             self.context = int(context or min(DEFAULT_CONTEXT, loaded.short_context))
-            self.vocabulary = loaded.plan.vocabulary
+            self.plan, self.vocabulary = loaded.plan, loaded.plan.vocabulary
             self.defaults = recommended(file.metadata)
             opener = self._opener(
-                loaded.plan,
+                self.plan,
                 device=device,
                 kernels=kernels,
                 ignore_memory=ignore_memory,
                 notify=listeners.notify,
                 progress=listeners.progress,
             )
-            self._state = State(loaded.plan, opener)
+            self._state = State(self.plan, opener)
             opened.callback(self._state.close)
             self._machine = Machine(self._state, self.governor, listeners.progress)
             self._opened = opened.pop_all()

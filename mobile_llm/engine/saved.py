@@ -7,6 +7,7 @@ is JSON that describes the others, which are the arrays of the snapshots.
 import contextlib
 import hashlib
 import json
+import mmap
 import os
 import shutil
 import time
@@ -63,9 +64,10 @@ def read(name: str, key: bytes) -> Saved | None:
     path = path_of(name)
     try:
         with path.open("rb") as file:
-            if file.read(len(key)) != key or os.fstat(file.fileno()).st_size > TOTAL_BYTES:
+            if file.read(len(key)) != key:
                 return None
-            data = np.fromfile(file, np.uint8)
+            # Mapped, so that it takes no memory of its own. A state is only ever replaced, never changed in place.
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[len(key) :]
     except OSError:
         return None
     if len(data) < 12 or zlib.crc32(data[:-4].data) != int.from_bytes(data[-4:].tobytes(), "little"):
@@ -79,7 +81,7 @@ def read(name: str, key: bytes) -> Saved | None:
         start += 8 + size
     header, arrays = json.loads(parts[0].tobytes()), iter(parts[1:])
     snapshots = [Snapshot(at, [next(arrays).reshape(shape) for shape in shapes]) for at, shapes in header["snapshots"]]
-    # Checkpoints outlive the restore, and must not keep the whole file in memory.
+    # Checkpoints outlive the restore, and must not keep the file mapped.
     snapshots[1:] = [Snapshot(each.position, [array.copy() for array in each.arrays]) for each in snapshots[1:]]
     return Saved(header["tokens"], snapshots, tuple(header["cut"]))
 

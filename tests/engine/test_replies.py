@@ -13,6 +13,7 @@ from support.vocabulary import IM_END
 from watched_llm import DEVICES, WatchedLLM, assistant, tiny_opener, tokens_of, user
 
 from mobile_llm import LLM, MobileLLMError, PromptTooLongError
+from mobile_llm.weights.gguf_file import GGUFFile
 
 open_tiny = pytest.fixture(tiny_opener)
 
@@ -27,7 +28,7 @@ def test_importing_the_package_imports_nothing_heavy():
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_and_greedy_tokens_are_the_model_s(device):
     tokens, expected = fixture_logits("llama")
-    with LLM(FIXTURES / "llama.gguf", device=device) as llm:
+    with LLM(GGUFFile(FIXTURES / "llama.gguf"), device=device) as llm:
         assert (llm.name, llm.context) == ("llama", 512)
         assert tokens_of(llm.generate(tokens[:30], max_tokens=1, temperature=0)) == [expected[29].argmax()]
         logits = llm.logits(np.array(tokens))
@@ -189,6 +190,19 @@ def test_another_thread_cancels_a_prefill():
         llm.progress = None
         again = llm.generate([1] * 1000)
         assert (again.read(), again.cached_tokens) == ("Yes.", 64)
+
+
+def test_a_reply_on_another_thread_gives_way_in_a_pause():
+    paused = threading.Event()
+    with scripted_llm("one", "two") as llm:
+        llm.governor.pace = lambda tokens, seconds, cancel: paused.is_set() or paused.set() or cancel.wait(60)
+        first = llm.chat(HI)
+        thread = threading.Thread(target=first.read)
+        thread.start()
+        assert paused.wait(60)
+        assert llm.chat([user("Next")]).read() == "two"
+        thread.join()
+    assert (first.text, first.finish_reason) == ("", "cancelled")
 
 
 def test_a_new_reply_ends_the_last_and_close_ends_all():
