@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import textwrap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +58,7 @@ class Conversation:
         chat.model = self.chat.model
         self.enter(chat)
         self.llm.load_state(chat.id)
-        self.view.note(f"Resumed: {chat.title}")
+        self.view.note(f"Resumed: {textwrap.shorten(chat.title, 30, placeholder='…')}")
         if terminal.is_interactive():
             for message in chat.messages[self.last_question() :]:
                 text = message["content"]

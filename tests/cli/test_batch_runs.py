@@ -78,6 +78,7 @@ def battery(command, monkeypatch, reading):
     def install(llm):
         for name in ("latest", "settled"):
             monkeypatch.setattr(llm.governor.sensors, name, lambda **_: reading(llm))
+        monkeypatch.setattr(llm.governor.sensors, "has_given", lambda name: True)
 
     command.on_open = install
 

@@ -39,7 +39,7 @@ def kills(arguments: list[str], count: int) -> None:
         process.wait()
     for life in range(count):
         with start([*arguments, "--resume"]) as process:
-            threading.Timer(chance.uniform(0.1, 3), process.kill).start()
+            threading.Timer(chance.uniform(0.1, 2), process.kill).start()
             while turn(process, question := f"What is {life} plus {len(finished)}?"):
                 finished.append(question)
             assert process.wait() == -9, "the chat ended by itself"
