@@ -1,0 +1,106 @@
+"""Matrix products and embeddings of every tensor type, against the gguf package's dequantiser."""
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support.backends import on_paths
+from support.op_checks import INPUT_ROWS, check_ops, exact_inputs, plan_with, random_tensor, worst_error
+
+from mobile_llm.backends import ops
+from mobile_llm.weights.quants.types import FLOATS, QUANTS
+from mobile_llm.weights.tensor import Tensor
+
+TYPES = [*FLOATS, *QUANTS]
+ROWS = (1, 63, 65, 129)
+VOCABULARY = 49155
+TIGHT = 3e-5  # float32 rounding alone
+TOKENS = list(range(19))
+OTHER_FORMS = ["native:avx-vnni", "native:avx2", "native:portable", "pocl", "arm:neon", "arm:dotprod", "arm:i8mm"]
+
+
+def widths_of(type):
+    """Small, and two that are an odd number of larger blocks."""
+    return {128: (128, 896, 1152), 256: (256, 768, 1280)}.get(gguf.GGML_QUANT_SIZES[type][0], (32, 896, 1152))
+
+
+def products(type, x, rng, rows=ROWS):
+    tensors = (random_tensor(type, count, x.width, rng) for count in rows)
+    return {f"{type.name} {tensor.rows}x{x.width}": (ops.Matmul(x, (tensor,)), TIGHT) for tensor in tensors}
+
+
+def check_as_head_and_embedding(path, type, rng, widths):
+    head = random_tensor(type, VOCABULARY, widths_of(type)[0], rng)
+    hidden = exact_inputs(head.cols, rng, vocabulary=VOCABULARY)
+    cases = {"embedding": (ops.Embed(head, 3.0), 1e-5)}
+    for width in widths:
+        cases |= products(type, exact_inputs(width, rng, vocabulary=VOCABULARY), rng)
+    plan = plan_with([op for op, _ in cases.values()], hidden, head)
+    backend = check_ops(path, cases, [*TOKENS, 63, 64, 32767, 32768, VOCABULARY - 1], plan=plan)
+    weights = head.floats()
+    for tokens in ([5], [6, 7, 8]):
+        backend.submit(tokens, len(tokens))
+        logits = np.array([backend.logits(output) for output in range(len(tokens))])
+        assert worst_error(logits, hidden.table.lookup(tokens) @ weights.T) < TIGHT
+
+
+@on_paths("native")
+@pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
+def test_every_shape_and_as_head_and_embedding(path, type):
+    check_as_head_and_embedding(path, type, np.random.default_rng(type), widths_of(type))
+
+
+@on_paths("native:portable", slow=["native:avx2", "arm:dotprod", "generic"])
+@pytest.mark.parametrize("type", [Type.Q8_0, Type.Q6_K], ids=lambda type: type.name)
+def test_the_usual_heads(path, type):
+    check_as_head_and_embedding(path, type, np.random.default_rng(type), ())
+
+
+@on_paths(slow=[*OTHER_FORMS, "generic"])
+def test_every_type_on_other_forms(path):
+    """The types take turns at the widths. Activations near 1e5 would overflow any sum in half precision."""
+    rng, cases = np.random.default_rng(0), {}
+    for number, type in enumerate(TYPES):
+        cases |= products(type, exact_inputs(widths_of(type)[number % 3], rng, size=1e5), rng)
+    check_ops(path, cases, TOKENS)
+
+
+@on_paths("native", slow=[*OTHER_FORMS[:3], *OTHER_FORMS[4:]])
+def test_the_largest_quants_and_activations_overflow_no_narrow_sum(path):
+    rng, cases = np.random.default_rng(0), {}
+    signs = np.repeat(rng.choice([-1.0, 1.0], (INPUT_ROWS, 8)), 32, axis=1).astype(np.float32)
+    x = ops.Embed(Tensor.from_array("x", Type.F32, signs.shape, signs))
+    for type in (Type.Q5_0, Type.Q8_0, Type.Q6_K, Type.IQ4_NL):
+        blocks = np.repeat(np.uint8([0, 0x7F, 0x80, 0xFF]), gguf.GGML_QUANT_SIZES[type][1]).reshape(4, -1)
+        blocks[:, QUANTS[type].d :][:, :2] = np.float16([1e-6]).view(np.uint8)  # subnormal, as real scales can be
+        rows = np.tile(blocks, 256 // gguf.GGML_QUANT_SIZES[type][0])
+        cases[type.name] = ops.Matmul(x, (Tensor.from_array("w", type, (4, 256), rows),)), TIGHT
+    check_ops(path, cases, TOKENS)
+
+
+@on_paths("native", slow=["native:avx2", "arm:i8mm", "generic"])
+def test_joined_tensors_may_differ_in_type(path):
+    rng = np.random.default_rng(1)
+    x = exact_inputs(256, rng)
+
+    def tensors(*kinds):
+        return tuple(random_tensor(Type[name], rows, 256, rng) for name, rows in kinds)
+
+    four = tensors(("Q4_K", 65), ("Q4_K", 30), ("Q6_K", 33), ("F16", 7), ("Q8_0", 129))
+    cases = {
+        "side by side": (ops.Matmul(x, four, rng.standard_normal(264, np.float32), 0.5), TIGHT),
+        "two quantised": (ops.GatedMatmul(x, *tensors(("Q2_K", 129), ("IQ4_XS", 129)), "silu"), 1e-4),
+        "float and quantised": (ops.GatedMatmul(x, *tensors(("BF16", 63), ("Q5_0", 63)), "gelu"), 1e-4),
+    }
+    check_ops(path, cases, TOKENS)
+
+
+@on_paths("native")
+def test_other_types_run_as_a_wider_one(path):
+    rng = np.random.default_rng(2)
+    x, plain = exact_inputs(256, rng), random_tensor(Type.Q8_0, 5, 256, rng)
+    grid = rng.integers(0, 256, (65, gguf.GGML_QUANT_SIZES[Type.IQ2_XXS][1]), np.uint8)
+    grid[:, :2] = np.float16([0.001]).view(np.uint8)
+    tensors = [Tensor.from_array("w", Type.IQ2_XXS, (65, 256), grid)]
+    tensors += [random_tensor(type, 65, 256, rng) for type in (Type.MXFP4, Type.TQ2_0)]
+    check_ops(path, {tensor.type.name: (ops.Matmul(x, (tensor, plain)), 3e-2) for tensor in tensors}, TOKENS)

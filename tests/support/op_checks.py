@@ -1,0 +1,97 @@
+"""Many operations in one plan, since builds are slow, and each one's values checked against NumPy's."""
+
+from itertools import cycle
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from support.backends import open_path
+
+from mobile_llm.backends import ops
+from mobile_llm.backends.base import FEW_TOKENS
+from mobile_llm.backends.numpy_backend import NumpyBackend
+from mobile_llm.weights.quants import random_rows
+from mobile_llm.weights.tensor import Tensor
+
+INPUT_ROWS = 101
+GUARD = 12345.0
+
+
+def float_tensor(values):
+    return Tensor.from_array("floats", Type.F32, values.shape, values.astype(np.float32))
+
+
+def random_tensor(type, rows, cols, rng):
+    return Tensor.from_array(type.name, type, (rows, cols), random_rows(type, rows, cols, rng))
+
+
+def exact_inputs(width, rng, size=1.0, vocabulary=INPUT_ROWS):
+    """A value for each token that loses nothing as int8 blocks of 32, so that products can be checked tightly."""
+    blocks = rng.integers(-127, 128, (INPUT_ROWS, -(-width // 32), 32)).astype(np.float64)
+    np.put_along_axis(blocks, rng.integers(0, 32, (*blocks.shape[:2], 1)), rng.choice([-127, 127]), axis=2)
+    blocks *= rng.uniform(0.3, 1.7, (*blocks.shape[:2], 1)) * size / 73
+    table = float_tensor(blocks.reshape(INPUT_ROWS, -1)[:, :width])
+    return ops.Embed(table.take(np.arange(vocabulary) % INPUT_ROWS))
+
+
+def plan_with(watched, hidden=None, head=None):
+    """A plan that also computes the watched operations, as floats, although its logits do not need them."""
+    if hidden is None:
+        hidden, head = ops.Embed(float_tensor(np.ones((INPUT_ROWS, 32)))), float_tensor(np.ones((INPUT_ROWS, 32)))
+    plan = ops.Plan(hidden, head)
+    others = [op for root in watched for op in ops.Plan(root.split(1)[0], head).ops]
+    plan.ops[:] = dict.fromkeys([*others, *plan.ops])
+    return plan
+
+
+class Reference(NumpyBackend):
+    """Keeps every operation's values."""
+
+    def __init__(self, plan, tokens, kv):
+        super().__init__(plan, len(tokens), kv, chunk=len(tokens))
+        self.values = {}
+        self.submit(tokens, 0)
+
+    def _run(self, op, tokens, values):
+        self.values[op] = super()._run(op, tokens, values)
+        return self.values[op]
+
+
+def kernel_values(backend, watched, tokens, steps):
+    """Each operation's [tokens, width], with the tokens fed from position 0 in submissions of these sizes in turn."""
+    backend.rewind(0)
+    parts, sizes = {op: [] for op in watched}, cycle(steps)
+    while some := tokens[backend.position :][: min(next(sizes), backend.chunk)]:
+        places = next(tier for most, tier in backend.program.tiers.items() if most >= len(some)).floats
+        products = [op for op in watched if isinstance(op, ops.Matmul)]
+        for op in products:
+            backend.runner.write(places[op].buffer, np.full(len(some) * places[op].stride, GUARD, np.float32))
+        backend.submit(some, 1)
+        for op in watched:
+            raw = backend.runner.read(places[op].buffer, 0, 4 * len(some) * places[op].stride)
+            rows = raw.view(np.float32).reshape(len(some), -1)[:, places[op].at :]
+            assert op not in products or (rows[:, op.width :] == GUARD).all(), "written past the last row"
+            parts[op].append(rows[:, : op.width])
+    return {op: np.concatenate(rows) for op, rows in parts.items()}
+
+
+def worst_error(actual, expected):
+    """Of any one value, against the typical size of all; infinite for a NaN."""
+    return float(
+        np.nan_to_num(np.abs(actual - expected).max() / np.sqrt(np.mean(np.square(expected, dtype=float))), nan=np.inf)
+    )
+
+
+def check_ops(path, cases, tokens, *, plan=None, kv="f16", runs=None, context=256, max_alloc=1 << 30):
+    """`cases` is {name: (operation, tolerance)}. Returns the backend.
+
+    The runs are prefill, a few tokens at a time, and decode; the last two must give the same bits.
+    """
+    watched = [op for op, _ in cases.values()]
+    plan = plan or plan_with(watched)
+    backend, expected = open_path(plan, path, context, kv, max_alloc, share=False), Reference(plan, tokens, kv).values
+    results = [kernel_values(backend, watched, tokens, steps) for steps in runs or ([999], [FEW_TOKENS, 2, 5, 3], [1])]
+    errors = {name: [worst_error(result[op], expected[op]) for result in results] for name, (op, _) in cases.items()}
+    assert not {name: errors[name] for name, (_, tolerance) in cases.items() if max(errors[name]) > tolerance}
+    if not runs:
+        assert not [name for name, (op, _) in cases.items() if not np.array_equal(results[1][op], results[2][op])]
+    return backend
