@@ -1,0 +1,130 @@
+"""`mobile-llm bench`."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mobile_llm.cli import options, terminal
+from mobile_llm.errors import MobileLLMError
+
+if TYPE_CHECKING:
+    from mobile_llm.engine.benchmark import Workload
+    from mobile_llm.weights.gguf_file import GGUFFile
+
+SHAPE = re.compile(r"\d+(\.\d+)?[MB]", re.IGNORECASE)
+MOST_TOKENS = 1 << 20
+SUSTAINED_ONLY = ("csv", "power", "max_rate")
+NOT_SUSTAINED = ("prompt", "tokens", "depth", "repeat", "profile", "compare")
+
+
+def count(*spellings: str, least: int = 1, default: int, help: str) -> Callable[[options.Function], options.Function]:
+    kind = options.Integer(least, MOST_TOKENS)
+    return click.option(*spellings, type=kind, default=default, help=f"{help} Default: {default}.")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--type", help="The weights' type, for a shape. Default: Q4_0.")
+@count("--prompt", "-p", default=512, help="Tokens to prefill.")
+@count("--tokens", "-n", default=128, help="Tokens to decode.")
+@count("--depth", "-d", least=0, default=0, help="Tokens already held when each begins.")
+@count("--repeat", "-r", default=3, help="Rounds.")
+@click.option("--profile", is_flag=True, help="List the time in each kernel.")
+@click.option("--compare", is_flag=False, flag_value="llama-bench", metavar="[PATH]", help="Run llama-bench in turn.")
+@click.option("--sustained", type=options.Number(), metavar="MINUTES", help="Generate this long, and chart the heat.")
+@click.option("--csv", type=click.Path(path_type=Path), help="Save the samples of --sustained.")
+@options.with_flags(options.DEVICE | options.POWER | options.WAKE_LOCK)
+@options.json_option
+@click.pass_context
+def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None:
+    """Measure the speed of MODEL, or of random weights in a shape: 360M, 1B, 3B, 7B or 8B."""
+    from mobile_llm.power.wake_lock import wake_lock
+
+    sustained = flags["sustained"] is not None
+    for name in NOT_SUSTAINED if sustained else SUSTAINED_ONLY:
+        if options.on_command_line(ctx, name):
+            rule = "does not go with" if sustained else "needs"
+            raise click.UsageError(f"--{name.replace('_', '-')} {rule} --sustained.", ctx)
+    with wake_lock(flags["wake_lock"], terminal.notify):
+        if sustained:
+            from mobile_llm.cli.sustained import sustained as sustain
+
+            with options.open_llm(model_opener(model, flags["type"])(), flags) as llm:
+                sustain(llm, flags["sustained"], flags["csv"], as_json)
+            return
+
+        from mobile_llm.cli import bench_report
+        from mobile_llm.engine.benchmark import Workload
+
+        workload = Workload(flags["prompt"], flags["tokens"], flags["depth"])
+        if options.on_command_line(ctx, "context") and flags["context"] < workload.context:
+            raise click.UsageError(f"This benchmark needs a --context of at least {workload.context}.", ctx)
+        unpaced = {"context": max(flags["context"] or 0, workload.context), "power": "fast", "max_rate": None}
+        report = measure(model, workload, flags | unpaced)
+    if as_json:
+        terminal.echo_json(report | {"row": bench_report.row(report)})
+    else:
+        terminal.echo("\n".join(bench_report.lines(report)))
+
+
+def model_opener(model: str, type: str | None) -> Callable[[], "GGUFFile"]:
+    from mobile_llm.models.shapes import RandomFile
+    from mobile_llm.weights import store
+    from mobile_llm.weights.gguf_file import GGUFFile
+
+    if SHAPE.fullmatch(model) and not os.path.isfile(model):
+        file = RandomFile(model, type or "Q4_0")
+        return lambda: file
+    if type:
+        raise MobileLLMError(f"--type is for a shape, such as 1B. Name a model's type as in smollm2-360m:{type}.")
+    path = store.resolve(model, terminal.progress)
+    return lambda: GGUFFile(path)
+
+
+def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str, Any]:
+    from mobile_llm.cli import bench_report
+    from mobile_llm.device import ram
+    from mobile_llm.engine import benchmark, benchmark_kernels, benchmark_peer
+
+    program = None if flags["compare"] is None else benchmark_peer.find_llama_bench(flags["compare"])
+    open_file = model_opener(model, flags["type"])
+    with contextlib.ExitStack() as opened:
+        file = opened.enter_context(open_file())
+        bench = opened.enter_context(benchmark.Bench(lambda: options.open_llm(open_file(), flags), workload))
+        plan, kv, setup = bench.llm.plan, bench.llm.kv, bench_report.describe_path(bench.llm.backend)
+        if flags["profile"] and setup["backend"] == "numpy":
+            raise MobileLLMError("NumPy has no kernels to profile. Use --device cpu or --device gpu.")
+        read = {"weights": benchmark.weight_bytes(plan), "state": benchmark.state_bytes(plan, kv, workload)}
+        report = bench_report.describe_model(file) | setup | vars(workload) | {"kv": kv, "token_bytes": read}
+
+        def make_room() -> None:
+            """llama.cpp maps the file and may repack it too, and its buffers are about as large again."""
+            if ram.available_bytes() < 3 * sum(read.values()) + (2 << 30):
+                bench.close()
+
+        peer = None
+        if program:
+            terminal.progress("Trying llama-bench's settings", 0, None)
+            path, threads = opened.enter_context(benchmark_peer.on_disk(file)), setup["threads"]
+            peer = benchmark_peer.Peer(program, path, workload, kv, threads)
+            make_room()
+            peer.tune()
+
+        rounds, theirs = [], []
+        for done in range(flags["repeat"]):
+            if bench_report.describe_path(bench.llm.backend) != setup:
+                raise MobileLLMError("The model was loaded again on another path. Fix one with --device.")
+            terminal.progress(f"Round {done + 1} of {flags['repeat']}", 0, None)
+            rounds.append(bench.round())
+            if flags["profile"] and done == flags["repeat"] - 1:
+                report["profile"] = benchmark_kernels.profile(bench)
+            if peer:
+                make_room()
+                theirs.append(peer.speeds())
+        report |= benchmark.figures(rounds, workload, sum(read.values()))
+        return report | ({"llama_bench": peer.figures(theirs, report)} if peer else {})
