@@ -62,7 +62,7 @@ class CPURunner(Runner):
 
     def prepare(self, work: list[tuple[Launch, Groups]]) -> NDArray[np.int64]:
         table = np.stack([*(self._entries[launch] for launch, _ in work), np.full(ENTRY, -1)])
-        groups = np.array([groups for _, groups in work]).reshape(-1, 3)
+        groups = np.array([groups for _, groups in work], np.int64).reshape(-1, 3)
         table[:-1, 0], table[:-1, 2:4] = groups.prod(axis=1).cumsum(), groups[:, :2]
         return table
 

@@ -1,5 +1,5 @@
 // Runs a list of launches on however many threads call it. Every work-group of the list has a number; a thread
-// claims the next few, and waits until all those of earlier launches are done. Nobody waits for a thread that holds
+// waits until all those of earlier launches are done, and claims the next few. Nobody waits for a thread that holds
 // no work, so threads may be slow, come late, or not come at all.
 //
 // table:   for each launch ENTRY longs: the number after its last group, its kernel, groups along x and y, then
@@ -20,20 +20,23 @@ INLINE void nap(void) {
 #endif
 }
 
+INLINE void await(int *tallies, int goal) {
+    for (int spins = 0; __atomic_load_n(tallies + DONE, __ATOMIC_ACQUIRE) < goal; spins++) {
+        if (spins < SPINS) relax();
+        else nap();
+    }
+}
+
 KERNEL void walk(const long *launch, int *tallies, int threads) {
     int begin = 0;
     for (int next = 0;; next = __atomic_load_n(tallies, __ATOMIC_RELAXED)) {
         while (launch[1] >= 0 && next >= launch[0]) begin = launch[0], launch += ENTRY;
-        int end = launch[1] < 0 ? begin : launch[0];
-        for (int spins = 0; __atomic_load_n(tallies + DONE, __ATOMIC_ACQUIRE) < begin; spins++) {
-            if (spins < SPINS) relax();
-            else nap();
-        }
+        await(tallies, begin);
         if (launch[1] < 0) return;
-        // Long runs first, for the prefetcher; short ones last, so that all finish together.
-        int count = GREATER(1, (end - next) / (2 * threads));
+        // Long runs first, for the prefetcher; short ones last, so that all finish together. The first run is short
+        // enough that even among many cores, one at half the others' speed does not keep them waiting.
+        int count = GREATER(1, (launch[0] - next) / (2 * threads - 1)), across = launch[2], down = launch[3];
         if (!__atomic_compare_exchange_n(tallies, &next, next + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
-        int across = launch[2], down = launch[3];
         for (int group = next - begin; group < next - begin + count; group++)
             run_group(launch[1], group % across, group / across % down, group / across / down, launch + 4);
         __atomic_fetch_add(tallies + DONE, count, __ATOMIC_RELEASE);

@@ -8,8 +8,15 @@
 #define SLICES GREATER(1, LANES / COLUMNS)  // lanes that share a column, and take turns at the positions
 #define EACH_QUERY _Pragma("unroll") for (int i = 0; i < QUERIES; i++)
 
-// Scores of the VECTOR positions from `position` on.
-INLINE void score(floats *sums, local const float *queries, global const uchar *page, int position) {
+#if LANES > 1
+#define ask_for(pointer)
+#else
+#define ask_for(pointer) fetch_line(pointer)
+#endif
+
+// Scores of the VECTOR positions from `position` on. Pages are too short for a CPU's own prefetcher, so as the
+// vectors of one go by, the lines of `coming` are asked for.
+INLINE void score(floats *sums, local const float *queries, global const uchar *page, int position, global const uchar *coming) {
     global const uchar *keys = page + position % PAGE * (KV_BITS == 16 ? 2 : 1);
     EACH_QUERY sums[i] = 0.0f;
 #pragma nounroll
@@ -19,17 +26,21 @@ INLINE void score(floats *sums, local const float *queries, global const uchar *
         for (int j = 0; j < UNROLL; j++) {
             floats key = load_codes(keys + code_of(start + j) * PAGE * (KV_BITS == 16 ? 2 : 1), start + j);
             if (KV_BITS != 16) key *= d;
+            if (j == 0) for (int line = 0; line < UNROLL * VECTOR * KV_BITS / 8; line += 64)
+                ask_for(coming + position % PAGE * CODE_BYTES + start * VECTOR * KV_BITS / 8 + line);
             EACH_QUERY sums[i] = MAD(key, (floats)queries[i * PADDED + start + j], sums[i]);
         }
     }
 }
 
 // Adds VECTOR values from `column` on, of every SLICES-th slot of a page.
-INLINE void mix_page(floats *sums, local const float *weights, global const uchar *page, int column, int slot, int end) {
+INLINE void mix_page(floats *sums, local const float *weights, global const uchar *page, int column, int slot, int end,
+                     global const uchar *coming) {
     global const uchar *values = page + VALUE_CODES + code_of(column) * (KV_BITS == 16 ? 2 : 1);
 #pragma unroll MIX_UNROLL
     for (; slot < end; slot += SLICES) {
         floats value = load_codes(values + slot * CODE_BYTES, column);
+        ask_for(coming + (column * PAGE + slot * VECTOR) * KV_BITS / 8);
         if (KV_BITS != 16) value *= load_half(page + VALUE_SCALES + slot * SCALE_BYTES + column / 32 * 2);
         EACH_QUERY sums[i] = MAD(value, (floats)weights[i * CHUNK + slot], sums[i]);
     }
@@ -74,7 +85,8 @@ KERNEL void attention(GROUP_IDS global const int *step, global const float *q, i
         for (int v = first_vector + lane; v < vectors; v += LANES) {
             floats sums[QUERIES];
             int own = start + v * VECTOR;
-            score(sums, (local const float *)queries, page_of(own, kv_head), own);
+            score(sums, (local const float *)queries, page_of(own, kv_head), own,
+                  own / PAGE < (start + end - 1) / PAGE ? page_of(own + PAGE, kv_head) : page_of(start + begin, kv_head) + VALUE_CODES);
             EACH_QUERY {
                 ints age = position + LESSER(i / HEADS, last) - own - IOTA;
                 scores[i * (CHUNK / VECTOR) + v] = as_words(age) < (uint)window ? (SOFTCAP ? softcap(sums[i], cap) : sums[i]) : (floats)LOWEST;
@@ -108,7 +120,8 @@ KERNEL void attention(GROUP_IDS global const int *step, global const float *q, i
             EACH_QUERY sums[i] = own[i * COLUMNS] * fades[i];
             for (int page = begin / PAGE * PAGE; page < end; page += PAGE)
                 mix_page(sums, (local const float *)scores + page, page_of(start + page, kv_head), unit % COLUMNS * VECTOR,
-                         GREATER(begin - page, 0) + unit / COLUMNS, LESSER(end - page, PAGE));
+                         GREATER(begin - page, 0) + unit / COLUMNS, LESSER(end - page, PAGE),
+                         page_of(start + page + PAGE, kv_head) + (page + PAGE < end ? VALUE_CODES : 0));
             EACH_QUERY own[i * COLUMNS] = sums[i];
         }
     }
