@@ -62,12 +62,19 @@ def without_duplicates(pairs):
     return dict(pairs)
 
 
+def check_mask(walk):
+    """Both shortcuts against a plain walk through each token's bytes."""
+    tokens = range(len(walk.vocabulary.token_bytes))
+    expected = [walk.after(token) is not None for token in tokens]
+    assert walk.mask().tolist() == [walk.allows(token) for token in tokens] == expected
+
+
 def random_reply(schema, vocabulary, rng, check_masks):
     walk, text = Constraint(schema, vocabulary), b""
     for _ in range(400):
         mask = walk.mask()  # raises at a dead end
         if check_masks:
-            assert mask.tolist() == [walk.allows(token) for token in range(len(TOKENS))], text
+            check_mask(walk)
         if walk.complete and (not mask.any() or rng.random() < 0.3):
             return text
         assert not walk.finished
@@ -192,6 +199,8 @@ def test_ambiguous_alternatives_do_not_multiply():
     schema = {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "maxItems": most} for most in (1, 2, 3)]}
     walk = Constraint(Schema(schema), vocabulary)
     for byte in b"[" * 60 + b"]" * 60:
+        if byte == ord("]") and not vocabulary.masks:
+            check_mask(walk)
         walk.advance(byte)
     assert walk.finished
     assert sum(len(frames) for frames in vocabulary.automaton.states) < 20_000
@@ -203,13 +212,22 @@ def test_masks_are_exact_around_duplicate_keys_and_shared_elsewhere():
 
     def write(text):
         for byte in text:
-            assert walk.mask().tolist() == [walk.allows(token) for token in range(len(vocabulary.token_bytes))]
+            check_mask(walk)
             walk.advance(byte)
 
     write(b'{"abc":1,"a":{"a":1,"x":2},"ab":1,"abcd":1,"lister":1,"x":1,"y":1,"long name":1,"other name":1')
     masks = len(vocabulary.masks)
     write(b',"one more name":1,"the last name":1')
     assert len(vocabulary.masks) == masks
+
+
+def test_masks_are_exact_around_item_counts_and_shared_elsewhere():
+    vocabulary = Vocabulary([*TOKENS, b"1,1,1]", b",1,1]", b"1,1,1,", b",1,1,1"])
+    walk = Constraint(Schema({"items": {"const": 1}, "minItems": 30, "maxItems": 60}), vocabulary)
+    for byte in b"[" + b"1," * 59 + b"1]":
+        check_mask(walk)
+        walk.advance(byte)
+    assert len(vocabulary.masks) < 30
 
 
 def test_caches_are_bounded_and_forgetting_changes_nothing(monkeypatch):

@@ -109,13 +109,44 @@ Frame: TypeAlias = (
 )  # None: ended
 
 
+HOPEFUL: dict[type, frozenset[int]] = {
+    InString: frozenset(range(SPACE, 0xF5)),
+    InKey: frozenset(range(SPACE, 0xF5)),
+    InNumber: frozenset(b"0123456789.eE+-"),
+    Unopened: frozenset(b'"[{'),
+    Between: frozenset(b' \n\t,]}"[{-0123456789tfn'),
+    AfterKey: frozenset(b": "),
+    type(None): frozenset(),
+}
+
+
 class State:
-    __slots__ = ("complete", "frames", "next")
+    __slots__ = ("blurred", "complete", "frames", "hopeful", "next", "parts")
 
     def __init__(self, frames: frozenset[Frame]) -> None:
         self.frames = frames
         self.complete = None in frames
         self.next: dict[int, State | None] = {}
+        # States share their insides, so a descent that did not keep its results would take exponential time.
+        self.parts: tuple[float, State | None] | None = None
+        self.blurred: State | None = None
+        each = set(map(hopeful_bytes, frames))  # a quick first test: no other byte leads anywhere
+        self.hopeful: frozenset[int] = each.pop() if len(each) == 1 else frozenset().union(*each)
+
+
+def hopeful_bytes(frame: Frame) -> frozenset[int]:
+    if isinstance(frame, InValue):
+        return frame.value.hopeful
+    if isinstance(frame, InLiteral):
+        return bytes_after(frame.text, frame.rule.texts)
+    if isinstance(frame, InKey) and frame.owed is None:
+        assert isinstance(frame.at.rule, Object)
+        return bytes_after(frame.text, frame.at.rule.keys)
+    return HOPEFUL[type(frame)]
+
+
+def bytes_after(prefix: bytes, texts: list[bytes]) -> frozenset[int]:
+    return frozenset(text[len(prefix)] for text in starting_with(prefix, texts) if text != prefix)
 
 
 class Automaton:
@@ -126,9 +157,10 @@ class Automaton:
 
     def state(self, frames: Iterable[Frame]) -> State | None:
         key = frozenset(frames)
-        if key and key not in self.states:
-            self.states[key] = State(key)
-        return self.states.get(key)
+        state = self.states.get(key)
+        if key and not state:
+            state = self.states[key] = State(key)
+        return state
 
     def start(self, choice: Choice, depth: int) -> State:
         """Before the first byte of a value. The choice must fit at this depth."""
@@ -153,6 +185,8 @@ class Automaton:
     def step(self, state: State, byte: int) -> State | None:
         if byte in state.next:
             return state.next[byte]
+        if byte not in state.hopeful:
+            return None
         if len(self.stepped) >= MAX_TRANSITIONS:
             self.forget()
         following = self.state([successor for frame in state.frames for successor in self.successors(frame, byte)])
@@ -247,6 +281,8 @@ class Automaton:
 
     def split(self, state: State) -> tuple[float, State | None]:
         """How many characters of any plain text may come next (-1 outside strings), and the frames that are fussier."""
+        if state.parts:
+            return state.parts
         room, others = -1.0, list[Frame]()
         for frame in state.frames:
             if isinstance(frame, InValue):
@@ -259,7 +295,8 @@ class Automaton:
                 room = math.inf
             else:
                 others.append(frame)
-        return room, state if room < 0 else self.state(others)
+        state.parts = room, state if room < 0 else self.state(others)
+        return state.parts
 
 
 def can_write(schema: Schema, text: str) -> bool:

@@ -1,27 +1,30 @@
-"""Forgets the keys that no single token can repeat, so that states which differ only in those share a mask.
+"""Forgets what no single token can run into, so that states which differ only there share a mask.
 
-To shut out duplicate keys, a state remembers every key that the schema does not list. Without this, each step in such
-an object would be a new state, and need a new mask.
+A state counts an array's items and, to shut out duplicates, remembers every key that the schema does not list. Without
+this, each such member would be a new state, and need a new mask.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 
 from mobile_llm.text.schema.automaton import AfterKey, Automaton, Between, Frame, InKey, InValue, State, starting_with
-from mobile_llm.text.schema.rules import Object
+from mobile_llm.text.schema.rules import Array, Object
 
 UNLIKE_ANY_KEY = b'"\xff'
 
 
 class Blur:
-    def __init__(self, automaton: Automaton, tokens: Iterable[bytes]) -> None:
+    def __init__(self, automaton: Automaton, tokens: Sequence[bytes]) -> None:
         self.automaton = automaton
         quoting = [token.split(b'"') for token in tokens if b'"' in token]
         self.endings = {parts[0] + b'"' for parts in quoting}  # of a key that one token can finish
         self.whole = {b'"%s"' % part for parts in quoting for part in parts[1:-1]}  # keys that fit in one token
         self.sorted_whole = sorted(self.whole)
+        self.reach = 2 + max((token.count(b",") for token in tokens if b"," in token), default=0)  # in items
 
     def state(self, state: State) -> State:
-        return self.automaton.state(map(self.frame, state.frames)) or state
+        state.blurred = state.blurred or self.automaton.state(map(self.frame, state.frames))
+        return state.blurred or state
 
     def frame(self, frame: Frame) -> Frame:
         if isinstance(frame, Between):
@@ -40,4 +43,8 @@ class Blur:
         return frame
 
     def between(self, at: Between) -> Between:
+        if isinstance(at.rule, Array):
+            edge = at.rule.fewest if at.position < at.rule.fewest else at.rule.most
+            if at.position >= len(at.rule.items) - 1 and at.position + self.reach < edge < math.inf:
+                return at._replace(position=int(edge) - self.reach)
         return at._replace(seen=at.seen & self.whole) if at.seen else at

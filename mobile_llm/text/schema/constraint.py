@@ -103,7 +103,7 @@ class Vocabulary:
         while pending:
             trie, state = pending.pop()
             for byte, branch in trie.branch(self.token_bytes) if trie.branches is None else trie.branches:
-                if following := step(state, byte):
+                if byte in state.hopeful and (following := step(state, byte)):
                     pending.append((branch, following))
             allowed += trie.ending
         return allowed
@@ -115,6 +115,7 @@ class Constraint:
     def __init__(self, schema: Schema, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.state = vocabulary.automaton.start(schema.root, 0)
+        self.room = -1.0  # for plain text, in characters
 
     @property
     def complete(self) -> bool:
@@ -127,7 +128,10 @@ class Constraint:
         return self.state.complete and len(self.state.frames) == 1
 
     def allows(self, token: int) -> bool:
-        return self.after(token) is not None
+        text = self.vocabulary.token_bytes[token]
+        if not text or text[0] not in self.state.hopeful:
+            return False
+        return bool(len(text) <= self.room and PLAIN.fullmatch(text)) or self.after(token) is not None
 
     def mask(self) -> NDArray[np.bool_]:
         """`allows`, for every token."""
@@ -140,7 +144,7 @@ class Constraint:
         state = self.after(token)
         if state is None:
             raise ValueError(f"the schema does not allow token {token} here")
-        self.state = state
+        self.state, self.room = state, self.vocabulary.automaton.split(state)[0]
 
     def after(self, token: int) -> State | None:
         state: State | None = None
