@@ -38,7 +38,6 @@ class CPUVariant(Variant):
         constants: Constants = {
             "VECTOR": self.vector,
             "TARGET": target,
-            "AHEAD": 2048, "HINT": 3, "KV_AHEAD": 1,
             "ENTRY": ENTRY,
             **dict(self.macros),
         }
