@@ -14,6 +14,7 @@ from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
     from mobile_llm.engine.benchmark import Workload
+    from mobile_llm.engine.llm import LLM
     from mobile_llm.weights.gguf_file import GGUFFile
 
 SHAPE = re.compile(r"\d+(\.\d+)?[MB]", re.IGNORECASE)
@@ -54,7 +55,7 @@ def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None
         if sustained:
             from mobile_llm.cli.sustained import sustained as sustain
 
-            with options.open_llm(model_opener(model, flags["type"])(), flags) as llm:
+            with load(model_opener(model, flags["type"])(), flags) as llm:
                 sustain(llm, flags["sustained"], flags["csv"], as_json)
             return
 
@@ -70,6 +71,12 @@ def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None
         terminal.echo_json(report | {"row": bench_report.row(report)})
     else:
         terminal.echo("\n".join(bench_report.lines(report)))
+
+
+def load(file: "GGUFFile", flags: dict[str, Any]) -> "LLM":
+    from mobile_llm.engine.llm import LLM
+
+    return LLM(file, **options.given(flags, options.ENGINE), notify=terminal.notify, progress=terminal.progress)
 
 
 def model_opener(model: str, type: str | None) -> Callable[[], "GGUFFile"]:
@@ -95,7 +102,7 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
     open_file = model_opener(model, flags["type"])
     with contextlib.ExitStack() as opened:
         file = opened.enter_context(open_file())
-        bench = opened.enter_context(benchmark.Bench(lambda: options.open_llm(open_file(), flags), workload))
+        bench = opened.enter_context(benchmark.Bench(lambda: load(open_file(), flags), workload))
         plan, kv, setup = bench.llm.plan, bench.llm.kv, bench_report.describe_path(bench.llm.backend)
         if flags["profile"] and setup["backend"] == "numpy":
             raise MobileLLMError("NumPy has no kernels to profile. Use --device cpu or --device gpu.")

@@ -1,4 +1,8 @@
-"""The time in each kernel. Launches run one at a time, since a profiling queue is not safe on Mali."""
+"""The time in each kernel, without a profiling queue, which is not safe on Mali.
+
+Real submissions are recorded, then run again a kernel at a time: all the launches of one name go in one submission.
+A launch sent alone would be timed mostly by the waking of threads or of the GPU.
+"""
 
 import statistics
 from collections import defaultdict
@@ -14,7 +18,9 @@ from mobile_llm.backends.runner import Runner
 from mobile_llm.engine.benchmark import Bench
 
 DECODE_STEPS = 16
-EMPTY_SUBMISSIONS = 9  # after each real one
+EMPTY_SUBMISSIONS = 15
+
+Work = list[tuple[Launch, Groups]]
 
 
 @dataclass
@@ -24,14 +30,13 @@ class Total:
     weight_bytes: int = 0
 
 
-class Stopwatch:
-    """While it is entered, it stands between a backend and its runner, and splits up every submission."""
+class Recorder:
+    """While it is entered, it stands between a backend and its runner, and keeps each submission with its inputs."""
 
     def __init__(self, backend: KernelBackend) -> None:
         self._backend, self._runner = backend, backend.runner
         self._inputs: dict[Buffer, np.ndarray] = {}
-        self._totals: dict[str, Total] = defaultdict(Total)
-        self._empty: list[float] = []
+        self._submissions: list[tuple[Work, dict[Buffer, np.ndarray]]] = []
 
     def __enter__(self) -> Self:
         self._attach(cast(Runner, self))
@@ -48,32 +53,42 @@ class Stopwatch:
             self._inputs[buffer] = values
         self._runner.write(buffer, values)
 
-    def prepare(self, work: list[tuple[Launch, Groups]]) -> list[tuple[Launch, Any]]:
-        return [(launch, self._runner.prepare([(launch, groups)])) for launch, groups in work]
+    def prepare(self, work: Work) -> tuple[Work, Any]:
+        return work, self._runner.prepare(work)
 
-    def start(self, prepared: list[tuple[Launch, Any]]) -> None:
-        for launch, alone in prepared:
-            buffers = [argument for argument in launch.arguments if isinstance(argument, Buffer)]
-            for buffer in self._inputs.keys() & buffers:  # a GPU's inputs last for one submission
-                self._runner.write(buffer, self._inputs[buffer])
-            total = self._totals[launch.kernel.name]
-            total.seconds += run_seconds(self._runner, alone)
-            total.launches += 1
-            if launch.kernel.name.startswith("matvec"):
-                total.weight_bytes += sum(buffer.nbytes for buffer in set(buffers) if buffer.role == "weights")
-        nothing = self._runner.prepare([])
-        self._empty += [run_seconds(self._runner, nothing) for _ in range(EMPTY_SUBMISSIONS)]
+    def start(self, prepared: tuple[Work, Any]) -> None:
+        self._submissions.append((prepared[0], dict(self._inputs)))
+        self._runner.start(prepared[1])
 
-    def report(self, repeats: int) -> dict[str, Any]:
-        """For one of `repeats` like pieces of work, the slowest kernel first."""
-        empty, kernels = statistics.median(self._empty), list[dict[str, Any]]()
-        for name, total in self._totals.items():
-            seconds = max(total.seconds - total.launches * empty, 0.0)
-            speed = total.weight_bytes / seconds / 1e9 if total.weight_bytes and seconds else None
-            kernels.append(
-                {"name": name, "launches": total.launches // repeats, "seconds": seconds / repeats, "gb_per_s": speed}
-            )
-        return {"empty_submission_seconds": empty, "kernels": sorted(kernels, key=lambda each: -each["seconds"])}
+    def replay(self, repeats: int) -> dict[str, Any]:
+        """For one of `repeats` like pieces of work, the slowest kernel first. It spoils the backend's state."""
+        empty = statistics.median(self._seconds([], self._inputs) for _ in range(EMPTY_SUBMISSIONS))
+        totals: dict[str, Total] = defaultdict(Total)
+        for work, inputs in self._submissions:
+            for name in dict.fromkeys(launch.kernel.name for launch, _ in work):
+                own, total = [each for each in work if each[0].kernel.name == name], totals[name]
+                total.seconds += self._seconds(own, inputs) - empty
+                total.launches += len(own)
+                if name.startswith("matvec"):
+                    buffers = {each for launch, _ in own for each in launch.arguments if isinstance(each, Buffer)}
+                    total.weight_bytes += sum(buffer.nbytes for buffer in buffers if buffer.role == "weights")
+        kernels = [
+            {
+                "name": name,
+                "launches": total.launches // repeats,
+                "seconds": max(total.seconds, 0.0) / repeats,
+                "gb_per_s": total.weight_bytes / total.seconds / 1e9
+                if total.weight_bytes * total.seconds > 0
+                else None,
+            }
+            for name, total in sorted(totals.items(), key=lambda item: -item[1].seconds)
+        ]
+        return {"empty_submission_seconds": empty, "kernels": kernels}
+
+    def _seconds(self, work: Work, inputs: dict[Buffer, np.ndarray]) -> float:
+        for buffer, values in inputs.items():  # a GPU's last for one submission
+            self._runner.write(buffer, values)
+        return run_seconds(self._runner, self._runner.prepare(work))
 
     def _attach(self, runner: Runner) -> None:
         self._backend.runner = runner
@@ -81,10 +96,11 @@ class Stopwatch:
 
 
 def profile(bench: Bench) -> dict[str, Any]:
-    """For one decoded token, and for the whole prompt."""
+    """For the whole prompt, and for one decoded token. The model is closed afterwards."""
     backend, steps = bench.llm.backend, min(bench.workload.tokens, DECODE_STEPS)
     assert isinstance(backend, KernelBackend)
-    prefill, decode = Stopwatch(backend), Stopwatch(backend)
-    bench.prefill(prefill)
-    bench.decode(steps, decode)
-    return {"prefill": prefill.report(1), "decode": decode.report(steps)}
+    prefill, decode = Recorder(backend), Recorder(backend)
+    with bench:
+        bench.prefill(prefill)
+        bench.decode(steps, decode)
+        return {"prefill": prefill.replay(1), "decode": decode.replay(steps)}

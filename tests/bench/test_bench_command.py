@@ -8,13 +8,13 @@ import pytest
 from support.programs import need
 from support.tiny_models import write_model
 
-from mobile_llm import models
+from mobile_llm import LLM, models
 from mobile_llm.backends import bandwidth
 from mobile_llm.backends.numpy_backend import NumpyBackend
 from mobile_llm.cli import bench_report
 from mobile_llm.cli.main import execute
 from mobile_llm.device import cpu, ram
-from mobile_llm.engine import benchmark, benchmark_peer
+from mobile_llm.engine import benchmark, benchmark_kernels, benchmark_peer
 from mobile_llm.engine.benchmark import Round, Workload
 from mobile_llm.models import shapes
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -75,8 +75,6 @@ def calls(llama_bench):
 
 @pytest.mark.parametrize(("architecture", "depth"), [("llama", 0), ("llama", 30), ("gemma3", 90), ("qwen35", 30)])
 def test_both_phases_begin_at_the_depth_and_decode_takes_one_token_a_step(architecture, depth, tmp_path, monkeypatch):
-    from mobile_llm import LLM
-
     path, submitted, submit = write_model(tmp_path / "m.gguf", architecture), [], NumpyBackend.submit
 
     class Recording:
@@ -144,22 +142,23 @@ def test_a_window_bounds_the_live_cache(tmp_path):
     assert far - near == growth
 
 
-def test_the_profile_counts_the_programs_launches_and_changes_no_result():
-    from mobile_llm import LLM
-    from mobile_llm.engine.benchmark_kernels import Stopwatch, profile
-
+def test_the_profile_has_every_launch_and_takes_off_the_empty_submission(monkeypatch):
     need("clang")
-    with benchmark.Bench(lambda: LLM(shapes.RandomFile("1B"), device="cpu", context=64), Workload(20, 6, 3)) as bench:
-        llm, tier = bench.llm, bench.llm.backend.program.tiers[1]
-        names = [launch.kernel.name for launch in tier.body + tier.head]
-        found = profile(bench)
-        assert {each["name"]: each["launches"] for each in found["decode"]["kernels"]} == {
-            name: names.count(name) for name in names
-        }
-        assert any(each["name"].startswith("matmul") for each in found["prefill"]["kernels"])
-        with Stopwatch(llm.backend):
-            split = llm.logits(range(12))
-        assert (split == llm.logits(range(12))).all()
+    bench = benchmark.Bench(lambda: LLM(shapes.RandomFile("1B"), device="cpu", context=64), Workload(20, 6, 3))
+    tier = bench.llm.backend.program.tiers[1]
+    names = [launch.kernel.name for launch in tier.body + tier.head]
+
+    def seconds(runner, table):
+        """100 for a submission and 1 for each launch. The table's last row only ends it."""
+        bandwidth.run_seconds(runner, table)
+        return 100 + len(table) - 1
+
+    monkeypatch.setattr(benchmark_kernels, "run_seconds", seconds)
+    found = benchmark_kernels.profile(bench)
+    assert {each["name"]: (each["launches"], each["seconds"]) for each in found["decode"]["kernels"]} == {
+        name: (names.count(name), names.count(name)) for name in names
+    }
+    assert any(each["name"].startswith("matmul") for each in found["prefill"]["kernels"])
 
 
 def test_the_report_fits_40_columns_and_its_row_fits_the_docs(bench, program):
