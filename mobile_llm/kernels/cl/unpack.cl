@@ -25,8 +25,12 @@ INLINE floats weight(WEIGHTS weights, CURSOR at, int i) {
 INLINE words plane(WEIGHTS weights, CURSOR at, int j, int bits, int lowest) {
     words packed = word(j * bits / 8);
     int shift = j * bits % 8 - lowest;
+#ifdef BYTE_SHIFTS
+    return byte_field(packed, shift, ((1u << bits) - 1) << lowest);
+#else
     packed = shift >= 0 ? packed >> (uint)shift : packed << (uint)-shift;
     return packed & (((1u << bits) - 1) * 0x01010101u << lowest);
+#endif
 }
 
 // Quants 4j to 4j + 3 of a block, one in each byte.

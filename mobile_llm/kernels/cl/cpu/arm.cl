@@ -2,6 +2,7 @@
 // A vector is two registers. Instructions are named in assembly, as arm_neon.h is not OpenCL C.
 
 typedef VECTOR_OF(int, 4) simd;
+typedef VECTOR_OF(uchar, 32) octets;
 #define SIGNED_DOT 1
 #define MAD fused
 #define relax() __asm__ volatile("isb")
@@ -24,8 +25,24 @@ INLINE shorts to_halves(floats values) {
     return halves;
 }
 
+// NEON shifts each byte by itself, so a byte's highest field needs no mask.
+#define BYTE_SHIFTS
+INLINE words byte_field(words packed, int shift, uchar mask) {
+    octets bytes = __builtin_astype(packed, octets);
+    bytes = shift >= 0 ? bytes >> (uchar)shift : bytes << (uchar)-shift;
+    return as_words(bytes & mask);
+}
+
+// Has a sum finished here. Else clang puts off the sums of a step's blocks until its end, and spills their terms.
+#define SETTLES
+INLINE floats settled(floats sum) {
+    simd low = __builtin_astype(sum.lo, simd), high = __builtin_astype(sum.hi, simd);
+    __asm__ volatile("" : "+w"(low), "+w"(high));
+    return as_floats(((ints)(low, high)));
+}
+
 INLINE words look_up(words nibbles, int high) {
-    words indexes = (nibbles >> (uint)(4 * high)) & 0x0F0F0F0Fu;
+    words indexes = byte_field(nibbles, 4 * high, 15);
     uint4 table = (uint4)(TABLE_0, TABLE_1, TABLE_2, TABLE_3), low_rows, high_rows;
     __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(low_rows) : "w"(table), "w"(indexes.lo));
     __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(high_rows) : "w"(table), "w"(indexes.hi));
@@ -35,48 +52,64 @@ INLINE words look_up(words nibbles, int high) {
 #ifdef DOTPROD
 
 // Four rows, times four words of inputs, each taken from its place in one register.
-INLINE simd dot_four(simd sums, uint4 q0, uint4 q1, uint4 q2, uint4 q3, uint4 x) {
-    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(q0), "w"(x));
-    __asm__("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sums) : "w"(q1), "w"(x));
-    __asm__("sdot %0.4s, %1.16b, %2.4b[2]" : "+w"(sums) : "w"(q2), "w"(x));
-    __asm__("sdot %0.4s, %1.16b, %2.4b[3]" : "+w"(sums) : "w"(q3), "w"(x));
+INLINE simd dot_four(simd sums, const uint4 *q, uint4 x, int largest) {
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(q[0]), "w"(x));
+    __asm__("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sums) : "w"(q[1]), "w"(x));
+    __asm__("sdot %0.4s, %1.16b, %2.4b[2]" : "+w"(sums) : "w"(q[2]), "w"(x));
+    __asm__("sdot %0.4s, %1.16b, %2.4b[3]" : "+w"(sums) : "w"(q[3]), "w"(x));
     return sums;
 }
 
 #else
 
-// Two words' products fit 16 bits, even -128 * -127 twice. Neighbours are then added, twice over.
-INLINE simd dot_two(simd sums, uint4 q0, uint4 q1, uint x0, uint x1) {
+// Products are summed in 16 bits for as long as they fit, which two words' always do; then neighbours are added.
+INLINE simd dot_four(simd sums, const uint4 *q, uint4 x, int largest) {
     simd low, high;
-    __asm__("smull %0.8h, %2.8b, %3.8b; smull2 %1.8h, %2.16b, %3.16b; smlal %0.8h, %4.8b, %5.8b; smlal2 %1.8h, %4.16b, %5.16b;"
-            "saddlp %0.4s, %0.8h; saddlp %1.4s, %1.8h; addp %0.4s, %0.4s, %1.4s"
-            : "=&w"(low), "=&w"(high) : "w"(q0), "w"((uint4)x0), "w"(q1), "w"((uint4)x1));
-    return sums + low;
-}
-
-INLINE simd dot_four(simd sums, uint4 q0, uint4 q1, uint4 q2, uint4 q3, uint4 x) {
-    return dot_two(dot_two(sums, q0, q1, x.x, x.y), q2, q3, x.z, x.w);
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+        if (j == 0 || (j == 2 && largest > 64))
+            __asm__("smull %0.8h, %2.8b, %3.8b; smull2 %1.8h, %2.16b, %3.16b" : "=&w"(low), "=w"(high) : "w"(q[j]), "w"((uint4)x[j]));
+        else __asm__("smlal %0.8h, %2.8b, %3.8b; smlal2 %1.8h, %2.16b, %3.16b" : "+&w"(low), "+w"(high) : "w"(q[j]), "w"((uint4)x[j]));
+        if (j % 2 == 0 || (j == 1 && largest <= 64)) continue;
+        if (largest <= 32) {
+            __asm__("addp %1.8h, %1.8h, %2.8h; sadalp %0.4s, %1.8h" : "+w"(sums), "+&w"(low) : "w"(high));
+        } else {
+            __asm__("saddlp %0.4s, %0.8h; saddlp %1.4s, %1.8h; addp %0.4s, %0.4s, %1.4s" : "+&w"(low), "+&w"(high));
+            sums += low;
+        }
+    }
+    return sums;
 }
 
 #endif
 
 #ifdef I8MM
+// The low or the high 8 bytes of two registers. Left to itself, clang takes two moves for the low.
+INLINE simd zip(simd a, simd b, int high) {
+    simd both;
+    if (high) __asm__("zip2 %0.2d, %1.2d, %2.2d" : "=w"(both) : "w"(a), "w"(b));
+    else __asm__("zip1 %0.2d, %1.2d, %2.2d" : "=w"(both) : "w"(a), "w"(b));
+    return both;
+}
+
 // smmla takes two tokens and two rows of 8 bytes each, and gives [token][row]. Pairing the rows' words does not
 // depend on the token, so it happens once for a block.
 INLINE void dot_two_tokens(ints *sums, const words *q, int count, const uint *x) {
-    simd squares[4] = {0, 0, 0, 0};
+    simd squares[4];
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++)
+        squares[pair] = (simd)(sums[0][2 * pair], sums[0][2 * pair + 1], sums[1][2 * pair], sums[1][2 * pair + 1]);
 #pragma unroll
     for (int j = 0; j < count; j += 2) {
-        uint4 a = *(const uint4 *)(x + j / 4 * 4), b = *(const uint4 *)(x + 12 + j / 4 * 4);
-        uint4 tokens = j % 4 ? (uint4)(a.hi, b.hi) : (uint4)(a.lo, b.lo);
+        simd tokens = zip(*(const simd *)(x + j / 4 * 4), *(const simd *)(x + 12 + j / 4 * 4), j % 4);
 #pragma unroll
         for (int pair = 0; pair < 4; pair++) {
             uint4 rows = (uint4)(q[j][2 * pair], q[j + 1][2 * pair], q[j][2 * pair + 1], q[j + 1][2 * pair + 1]);
             __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(squares[pair]) : "w"(tokens), "w"(rows));
         }
     }
-    sums[0] += (ints)(squares[0].lo, squares[1].lo, squares[2].lo, squares[3].lo);
-    sums[1] += (ints)(squares[0].hi, squares[1].hi, squares[2].hi, squares[3].hi);
+#pragma unroll
+    for (int t = 0; t < 2; t++) sums[t] = (ints)(zip(squares[0], squares[1], t), zip(squares[2], squares[3], t));
 }
 #endif
 
@@ -86,11 +119,11 @@ INLINE void dot_tokens(ints *sums, int tokens, const words *q, int count, const 
 #endif
 #pragma unroll
     for (int j = 0; j < count; j += 4) {
+        uint4 low[4] = {q[j].lo, q[j + 1].lo, q[j + 2].lo, q[j + 3].lo}, high[4] = {q[j].hi, q[j + 1].hi, q[j + 2].hi, q[j + 3].hi};
 #pragma unroll
         for (int t = 0; t < tokens; t++) {
             uint4 inputs = *(const uint4 *)(x + 12 * t + j);
-            sums[t] = (ints)(dot_four(sums[t].lo, q[j].lo, q[j + 1].lo, q[j + 2].lo, q[j + 3].lo, inputs),
-                             dot_four(sums[t].hi, q[j].hi, q[j + 1].hi, q[j + 2].hi, q[j + 3].hi, inputs));
+            sums[t] = (ints)(dot_four(sums[t].lo, low, inputs, largest), dot_four(sums[t].hi, high, inputs, largest));
         }
     }
 }

@@ -23,4 +23,7 @@ INLINE void multiply_block(floats *sums, WEIGHTS weights, CURSOR at, int block, 
 #pragma unroll
         for (int i = 0; i < TOGETHER; i++) sums[t + i] = add_block(sums[t + i], products[i], scales, minima, x[3 * i + 2]);
     }
+#ifdef SETTLES
+    if (TOKENS == 1) sums[0] = settled(sums[0]);
+#endif
 }
