@@ -17,7 +17,7 @@ from support.programs import need
 
 from mobile_llm.backends.base import Info
 from mobile_llm.backends.cpu_runner import NativeRunner, PoCLRunner
-from mobile_llm.backends.gpu_runner import GPURunner
+from mobile_llm.backends.gpu_runner import GPURunner, GroupTooLarge
 from mobile_llm.backends.kernel_backend import KernelBackend
 from mobile_llm.backends.lowering import lower
 from mobile_llm.device import cpu as processor
@@ -69,8 +69,14 @@ def open_path(plan, path, context=256, kv="f16", max_alloc=1 << 30, *, share=Tru
     variant, runner = variant_and_runner(path)
     if isinstance(runner, GPURunner):
         max_alloc = min(max_alloc, runner.profile.max_alloc)
-    program = lower(plan, variant, context, kv, max_alloc, share=share)
-    return KernelBackend(program, runner, variant, context, Info(path, "", None, variant.family, ""), lambda *_: None)
+    info = Info(path, "", None, variant.family, "")
+    while True:
+        program = lower(plan, variant, context, kv, max_alloc, share=share)
+        try:
+            return KernelBackend(program, runner, variant, context, info, lambda *_: None)
+        except GroupTooLarge as error:
+            variant = families.narrowed(variant, error.limit)
+            runner = GPURunner(variant, *opencl_device())
 
 
 def decoded_logits(backend, tokens, step=1):

@@ -1,0 +1,60 @@
+"""The layout that the kernels read holds every bit of a file's blocks, in little more room."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from mobile_llm.weights.quants import dequantize, is_supported, random_rows
+from mobile_llm.weights.quants.layout import layout_of
+from mobile_llm.weights.quants.types import FLOATS, QUANTS
+
+each_type = pytest.mark.parametrize("type", [*FLOATS, *QUANTS], ids=lambda type: type.name)
+
+
+def test_the_tuned_types():
+    names = "F32 F16 BF16 Q1_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
+    assert all(layout_of(Type[name]).type == Type[name] for name in names.split())
+    assert is_supported(Type.IQ2_XXS) and not is_supported(Type.I32)
+
+
+@each_type
+def test_each_bit_of_a_row_has_a_place_of_its_own(type):
+    """Row i has only bit i set, and must differ from a row of zeros in one bit that no other row does."""
+    weights, size = gguf.GGML_QUANT_SIZES[type]
+    bits = 256 // weights * size * 8
+    raw = np.packbits(np.eye(bits + 1, bits, dtype=np.uint8), axis=1)
+    packed = layout_of(type).pack(raw, 8).transpose(0, 3, 1, 2)
+    rows = packed.reshape(len(packed) * 8, -1)
+    changed = np.unpackbits(np.ascontiguousarray(rows[:bits] ^ rows[bits]).view(np.uint8), axis=1)
+    assert (changed.sum(axis=1) == 1).all()
+    assert changed.sum(axis=0).max() == 1
+
+
+@each_type
+@pytest.mark.parametrize("cols", [576, 864, 896, 1152, 2048, 11008])
+def test_a_tensor_grows_by_at_most_5_percent(type, cols):
+    """Blocks are held in pairs or as 256 weights, so an odd number of Q1_0's in a row costs one block more."""
+    unit = 32 if gguf.GGML_QUANT_SIZES[type][0] <= 32 else 256
+    raw = random_rows(type, 64, -(-cols // unit) * unit, np.random.default_rng(0))
+    assert raw.nbytes <= layout_of(type).pack(raw, 32).nbytes <= 1.05 * raw.nbytes
+
+
+@each_type
+def test_random_rows_have_the_size_of_real_weights(type):
+    values = dequantize(random_rows(type, 64, 1024, np.random.default_rng(0)), type)
+    assert abs(values.mean()) < 0.1 / 32 and 0.8 / 32 < values.std() < 1.2 / 32
+
+
+@pytest.mark.slow
+def test_q1_0_is_dequantised_as_llama_cpp_does():
+    if "MOBILE_LLM_PEER" not in os.environ:
+        pytest.skip("MOBILE_LLM_PEER is not set")
+    library = ctypes.CDLL(str(Path(os.environ["MOBILE_LLM_PEER"], "bin/libggml-base.so")))
+    raw, expected = random_rows(Type.Q1_0, 65, 1152, np.random.default_rng(0)), np.empty((65, 1152), np.float32)
+    library.dequantize_row_q1_0(raw.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
+    np.testing.assert_array_equal(dequantize(raw, Type.Q1_0), expected)
