@@ -18,7 +18,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from mobile_llm.weights.quants.types import EVERY_BYTE, FLOATS, QUANTS, WIDER, Blocks, Quant, Words
+from mobile_llm.weights.quants.types import FLOATS, QUANTS, WIDER, Blocks, Quant, Words
 
 BLOCK = 32  # weights that meet one block of int8 activations
 
@@ -49,7 +49,7 @@ class Layout:
             words = steps.view(np.uint32).T
         else:
             blocks = [Blocks(steps[:, start : start + size]) for start in range(0, step_bytes, size)]
-            quants = [_planes(self.quant, self.quant.quants(block)) for block in blocks]
+            quants = [_side_by_side(self.quant, self.quant.quants(block)) for block in blocks]
             words = np.concatenate([self._header(self.quant, blocks), *quants])
         return np.ascontiguousarray(words.reshape(self.words, len(raw) // tile, tile, -1).transpose(1, 3, 0, 2))
 
@@ -65,18 +65,11 @@ class Layout:
         return header
 
 
-def _planes(quant: Quant, quants: Words) -> Words:
-    count = quants.shape[-1]
-    planes = []
-    for bits, lowest in quant.planes:
-        whole = quant.planes == ((bits, 0),)
-        parts = quants if whole else quants >> lowest & ((1 << bits) - 1) * EVERY_BYTE
-        parts = parts.reshape(-1, bits, 8 // bits, count)
-        plane = parts[:, :, 0]
-        for i in range(1, 8 // bits):
-            plane = plane | parts[:, :, i] << i * bits
-        planes.append(plane)
-    return (planes[0] if len(planes) == 1 else np.concatenate(planes, axis=1)).reshape(-1, count)
+def _side_by_side(quant: Quant, planes: list[Words]) -> Words:
+    """The planes of each 32 weights together."""
+    count = planes[0].shape[-1]
+    parts = [plane.reshape(-1, bits, count) for plane, (bits, _) in zip(planes, quant.planes, strict=True)]
+    return (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)).reshape(-1, count)
 
 
 @cache

@@ -8,6 +8,7 @@ The kernels know no type. They get the constants of a `Quant`, and words in the 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -26,7 +27,7 @@ class Blocks:
 
     def _read(self, offset: int, count: int, kind: str) -> Words:
         fields = self.raw[:, offset : offset + count * np.dtype(kind).itemsize].view(kind)
-        return np.ascontiguousarray(fields.T, np.uint32)
+        return np.array(fields.T, np.uint32, order="C")
 
     def words(self, offset: int, count: int) -> Words:
         return self._read(offset, count, "<u4")
@@ -41,7 +42,7 @@ class Blocks:
 @dataclass(frozen=True)
 class Quant:
     d: int  # byte offset of the half-precision scale
-    quants: Callable[[Blocks], Words]  # in the order of the weights
+    quants: Callable[[Blocks], list[Words]]  # each of the planes, in the order of the weights
     planes: tuple[tuple[int, int], ...]  # (bits, lowest bit) of each part of a quant; bits is 1, 2, 4 or 8
     zero: int = 0
     m: int | None = None  # byte offset of the half-precision minimum
@@ -61,10 +62,31 @@ def fields(packed: Words, bits: int, run: int) -> Words:
     return split.reshape(-1, packed.shape[-1])
 
 
-def single_bits(packed: Words) -> Words:
-    """Bit i of a word belongs to weight i. The product moves a nibble's four bits into four bytes."""
-    nibbles = (packed[:, None] >> np.arange(0, 32, 4, dtype=np.uint32)[:, None]) & 15
-    return (nibbles * 0x00204081 & EVERY_BYTE).reshape(-1, packed.shape[-1])
+def plane(packed: Words, bits: int, run: int) -> Words:
+    """Quants in that packing as a plane of layout.py, without unpacking them; `packed` is used up.
+
+    A byte of a plane holds neighbouring words' fields, so each square of words by fields is transposed.
+    """
+    side, count = 8 // bits, packed.shape[-1]
+    for apart in (1, 2, 4)[: side.bit_length() - 1]:
+        low, high = packed.reshape(-1, 2, apart, count).swapaxes(0, 1)
+        shift = apart * bits
+        differing = (low >> shift ^ high) & 255 // ((1 << shift) + 1) * EVERY_BYTE  # 0x55, 0x33 or 0x0F
+        high ^= differing
+        low ^= differing << shift
+    return packed.reshape(-1, run // side, side, count).swapaxes(1, 2).reshape(-1, count)
+
+
+def bit_plane(packed: Words) -> Words:
+    """Words whose bit i belongs to weight i, as a plane of layout.py."""
+    return _spread_halves().take(packed & 0xFFFF) | _spread_halves().take(packed >> 16) << 4
+
+
+@cache
+def _spread_halves() -> Words:
+    """Every 16 bits, with bit i moved to bit i // 4 of byte i % 4. The product spreads a nibble over four bytes."""
+    halves = np.arange(1 << 16, dtype=np.uint32)
+    return np.bitwise_or.reduce([((halves >> 4 * i & 15) * 0x00204081 & EVERY_BYTE) << i for i in range(4)])
 
 
 def q3_k_slots(blocks: Blocks) -> Words:
@@ -87,24 +109,23 @@ FOUR, FIVE = ((4, 0),), ((4, 0), (1, 4))
 
 # fmt: off
 QUANTS = {
-    Type.Q1_0: Quant(0, lambda b: single_bits(b.words(2, 4)) << 1, ((1, 1),), zero=1),
-    Type.Q4_0: Quant(0, lambda b: fields(b.words(2, 4), 4, 4), FOUR, zero=8),
-    Type.Q4_1: Quant(0, lambda b: fields(b.words(4, 4), 4, 4), FOUR, m=2),
-    Type.Q5_0: Quant(0, lambda b: fields(b.words(6, 4), 4, 4) | single_bits(b.words(2, 1)) << 4, FIVE, zero=16),
-    Type.Q5_1: Quant(0, lambda b: fields(b.words(8, 4), 4, 4) | single_bits(b.words(4, 1)) << 4, FIVE, m=2),
-    Type.Q8_0: Quant(0, lambda b: b.words(2, 8), ((8, 0),), signed=True),
-    Type.Q2_K: Quant(80, lambda b: fields(b.words(16, 16), 2, 8), ((2, 0),), m=82,
+    Type.Q1_0: Quant(0, lambda b: [bit_plane(b.words(2, 4))], ((1, 1),), zero=1),
+    Type.Q4_0: Quant(0, lambda b: [plane(b.words(2, 4), 4, 4)], FOUR, zero=8),
+    Type.Q4_1: Quant(0, lambda b: [plane(b.words(4, 4), 4, 4)], FOUR, m=2),
+    Type.Q5_0: Quant(0, lambda b: [plane(b.words(6, 4), 4, 4), bit_plane(b.words(2, 1))], FIVE, zero=16),
+    Type.Q5_1: Quant(0, lambda b: [plane(b.words(8, 4), 4, 4), bit_plane(b.words(4, 1))], FIVE, m=2),
+    Type.Q8_0: Quant(0, lambda b: [b.words(2, 8)], ((8, 0),), signed=True),
+    Type.Q2_K: Quant(80, lambda b: [plane(b.words(16, 16), 2, 8)], ((2, 0),), m=82,
                      group=16, slots=lambda b: b.bytes(0, 16), slot_bits=8),
-    Type.Q3_K: Quant(108, lambda b: fields(b.words(32, 16), 2, 8) | fields(b.words(0, 8), 1, 8) << 2, ((2, 0), (1, 2)),
+    Type.Q3_K: Quant(108, lambda b: [plane(b.words(32, 16), 2, 8), plane(b.words(0, 8), 1, 8)], ((2, 0), (1, 2)),
                      zero=4, group=16, slots=q3_k_slots, slot_bits=6, sub_zero=32),
-    Type.Q4_K: Quant(0, lambda b: fields(b.words(16, 32), 4, 8), FOUR, m=2, slots=q4_k_slots, slot_bits=16),
-    Type.Q5_K: Quant(0, lambda b: fields(b.words(48, 32), 4, 8) | fields(b.words(16, 8), 1, 8) << 4, FIVE, m=2,
+    Type.Q4_K: Quant(0, lambda b: [plane(b.words(16, 32), 4, 8)], FOUR, m=2, slots=q4_k_slots, slot_bits=16),
+    Type.Q5_K: Quant(0, lambda b: [plane(b.words(48, 32), 4, 8), plane(b.words(16, 8), 1, 8)], FIVE, m=2,
                      slots=q4_k_slots, slot_bits=16),
-    Type.Q6_K: Quant(208, lambda b: fields(b.words(0, 32), 4, 16) | fields(b.words(128, 16), 2, 8) << 4,
-                     ((4, 0), (2, 4)), zero=32, group=16, slots=lambda b: b.bytes(192, 16) ^ 128, slot_bits=8,
-                     sub_zero=128),
-    Type.IQ4_NL: Quant(0, lambda b: fields(b.words(2, 4), 4, 4), FOUR, signed=True, lookup=True),
-    Type.IQ4_XS: Quant(0, lambda b: fields(b.words(8, 32), 4, 4), FOUR, signed=True, lookup=True,
+    Type.Q6_K: Quant(208, lambda b: [plane(b.words(0, 32), 4, 16), plane(b.words(128, 16), 2, 8)], ((4, 0), (2, 4)),
+                     zero=32, group=16, slots=lambda b: b.bytes(192, 16) ^ 128, slot_bits=8, sub_zero=128),
+    Type.IQ4_NL: Quant(0, lambda b: [plane(b.words(2, 4), 4, 4)], FOUR, signed=True, lookup=True),
+    Type.IQ4_XS: Quant(0, lambda b: [plane(b.words(8, 32), 4, 4)], FOUR, signed=True, lookup=True,
                        slots=iq4_xs_slots, slot_bits=8, sub_zero=32),
 }
 # fmt: on
