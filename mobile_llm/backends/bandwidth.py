@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -48,6 +49,7 @@ class Bandwidth:
         self.nbytes = nbytes or probe_bytes()
         lanes, largest = 1, self.nbytes
         if isinstance(runner, GPURunner):
+            runner.variant = replace(runner.variant, image=False)  # the kernel takes a plain buffer
             lanes, largest = runner.variant.group, (runner.profile.max_alloc - SLACK) // MIB * MIB
             self.nbytes = min(self.nbytes, runner.profile.global_bytes // 4 // MIB * MIB)
         kernel = library.simple(runner.variant, "read_bandwidth", "", 1 << lanes.bit_length() - 1)
