@@ -54,6 +54,7 @@ class Backend(ABC):
     chunk: int  # the most tokens in one submission
     position: int  # the tokens that it holds, those just submitted included
     state_format: str  # snapshots carry over between backends of one model, context and kv type that agree on this
+    failures: tuple[str, ...] = ()  # what failed in mid-reply before this one took over, for the choice of the next
 
     @abstractmethod
     def submit(self, tokens: Sequence[int], outputs: int) -> None:

@@ -1,5 +1,6 @@
 """A plan run by kernels, on a GPU or on CPU threads."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,15 +8,21 @@ import numpy as np
 
 from mobile_llm.backends.base import FEW_TOKENS, Backend, Candidates, Info, Snapshot
 from mobile_llm.backends.ops import Floats
-from mobile_llm.backends.program import Launch, Program, State, Tier
+from mobile_llm.backends.program import Buffer, Program, State
 from mobile_llm.backends.runner import Progress, Runner
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.kernels.library import PAGE, TOP_SLOTS
-from mobile_llm.kernels.variant import Variant, round_up
+from mobile_llm.kernels.variant import Variant, power_of_two_below, round_up
 
 GROWTH = 256  # positions by which the KV cache grows, or a quarter of its size once that is more
 NOT_FINITE = 3e38  # how top_peaks.cl reports it
 MOST_PREPARED = 64
+SUBMISSION_SECONDS = 0.06  # for which a GPU may be kept from the screen
+SHORTEST_CHUNK = 32  # fewer tokens leave a matrix kernel's lanes idle, and take as long
+
+
+class NotFinite(DeviceError):
+    """The device still answers, but not with numbers."""
 
 
 class KernelBackend(Backend):
@@ -25,10 +32,12 @@ class KernelBackend(Backend):
         self.program, self.runner, self.variant, self.info = program, runner, variant, info
         self.context, self.chunk, self.position = context, min(variant.chunk, context), 0
         self.state_format = f"kernels-1 {variant.family} {variant.dot} {variant.vector} {variant.chunk}"
+        self.overflowed = False  # it has failed by NotFinite
+        self._token_seconds = 0.0  # of a prompt, where submissions must be kept short
         self._room = GROWTH  # positions that the caches have room for
         self._written = 0  # the furthest position since the last start, which tells what the rings still hold
         self._outputs = 0
-        self._prepared: dict[tuple[Any, ...], Any] = {}
+        self._prepared: dict[tuple[Any, ...], list[Any]] = {}
         sizes = {buffer: buffer.nbytes for buffer in program.buffers}
         sizes |= {state.buffer: _bytes_for(state, self._room) for state in program.states}
         try:
@@ -37,6 +46,12 @@ class KernelBackend(Backend):
         except BaseException:
             runner.close()
             raise
+
+    def keep_submissions_short(self, token_seconds: float) -> None:
+        """From the speed of prefill. Where even the shortest chunk takes too long, its layers go a few at a time."""
+        self._token_seconds = token_seconds
+        self.chunk = min(self.chunk, max(SHORTEST_CHUNK, power_of_two_below(int(SUBMISSION_SECONDS / token_seconds))))
+        self._prepared.clear()
 
     def submit(self, tokens: Sequence[int], outputs: int) -> None:
         if not 0 <= outputs <= min(len(tokens), FEW_TOKENS):
@@ -47,10 +62,9 @@ class KernelBackend(Backend):
         self.runner.wait()
 
     def candidates(self) -> list[Candidates]:
-        pieces = len(self.program.logits)
-        found = self.runner.read(self.program.found, 0, self._outputs * pieces * TOP_SLOTS * 8)
-        outputs = found.view(np.int32).reshape(self._outputs, pieces, TOP_SLOTS, 2)
-        return [self._merged(output, number) for number, output in enumerate(outputs)]
+        found = read_candidates(self.program, self.runner, self._outputs)
+        with self._watching_logits():
+            return [top or self._everything(output) for output, top in enumerate(found)]
 
     def logits(self, output: int) -> Floats:
         return self._logit_rows(output, 1)[0]
@@ -103,28 +117,37 @@ class KernelBackend(Backend):
         if not 1 <= count <= min(self.chunk, self.context - self.position):
             raise ValueError(f"cannot take {count} tokens at position {self.position} of {self.context}")
         self._make_room(end)
+        inputs = {self.program.step: np.array([self.position, count, count - outputs, outputs, *tokens], np.int32)}
         for op, place in self.program.lookups.items():
-            rows = np.zeros((count, place.stride), np.float32)
+            rows = inputs[place.buffer] = np.zeros((count, place.stride), np.float32)
             rows[:, : op.width] = op.table.lookup(list(tokens)) * op.scale
-            self.runner.write(place.buffer, rows)
-        self.runner.write(
-            self.program.step, np.array([self.position, count, count - outputs, outputs, *tokens], np.int32)
-        )
         self._written = max(self._written, end)
-        self._start(self.program.tiers[tier], tier, count, whole, outputs, (end - 1) // self.program.span)
+        self._start(inputs, tier, count, whole, outputs, (end - 1) // self.program.span)
         self.position = end
 
-    def _start(self, tier: Tier, name: int, count: int, whole: bool, outputs: int, last_span: int) -> None:
-        key = (name, count, whole, outputs, last_span)
+    def _start(
+        self, inputs: dict[Buffer, np.ndarray], tier: int, count: int, whole: bool, outputs: int, last_span: int
+    ) -> None:
+        key = (tier, count, whole, outputs, last_span)
         if key not in self._prepared:
             if len(self._prepared) >= MOST_PREPARED:
                 self._prepared.clear()
-            body: list[Launch] = (tier.body if whole else tier.body[: tier.remembering]) if count else []
-            head = self.program.tiers[self._tier_for(outputs)].head if outputs else []
-            work = [(launch, launch.groups(count, last_span)) for launch in body]
-            self._prepared[key] = self.runner.prepare(work + [(launch, launch.groups(outputs, 0)) for launch in head])
+            self._prepared[key] = self._prepare(*key)
         self._outputs = outputs
-        self.runner.start(self._prepared[key])
+        for part in self._prepared[key]:
+            for buffer, values in inputs.items():  # writing waits for the part before, which uses the inputs up
+                self.runner.write(buffer, values)
+            self.runner.start(part)
+
+    def _prepare(self, tier: int, count: int, whole: bool, outputs: int, last_span: int) -> list[Any]:
+        own = self.program.tiers[tier]
+        body = (own.body if whole else own.body[: own.remembering]) if count else []
+        head = self.program.tiers[self._tier_for(outputs)].head if outputs else []
+        work = [(launch, launch.groups(count, last_span)) for launch in body]
+        work += [(launch, launch.groups(outputs, 0)) for launch in head]
+        seconds = max(count, SHORTEST_CHUNK) * self._token_seconds if tier > FEW_TOKENS else 0
+        size = -(-len(work) // max(1, round(seconds / SUBMISSION_SECONDS)))
+        return [self.runner.prepare(work[start : start + size]) for start in range(0, len(work), max(size, 1))]
 
     def _make_room(self, positions: int) -> None:
         if positions > self._room:
@@ -139,8 +162,7 @@ class KernelBackend(Backend):
 
     def _head_rows(self, first: int, count: int) -> Floats:
         outputs = min(count - first, FEW_TOKENS)
-        self.runner.write(self.program.step, np.array([0, 0, first, outputs], np.int32))
-        self._start(self.program.tiers[1], 0, 0, False, outputs, 0)
+        self._start({self.program.step: np.array([0, 0, first, outputs], np.int32)}, 1, 0, False, outputs, 0)
         return self._logit_rows(0, outputs)
 
     def _logit_rows(self, first: int, count: int) -> Floats:
@@ -149,26 +171,46 @@ class KernelBackend(Backend):
             raw = self.runner.read(place.buffer, 4 * first * place.stride, 4 * count * place.stride)
             pieces.append(raw.view(np.float32).reshape(count, -1)[:, :rows])
         logits = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
-        _require_finite(float(np.abs(logits).max()))
+        with self._watching_logits():
+            _require_finite(float(np.abs(logits).max()))
         return logits
 
-    def _merged(self, pieces: np.ndarray, output: int) -> Candidates:
-        """Each piece of the head gives all its logits above a bar of its own; the highest bar holds for all."""
-        tokens, logits, bar = [], [], -np.inf
-        for pairs, (_, rows) in zip(pieces, self.program.logits, strict=True):
-            count, values = int(pairs[0, 0]), pairs.view(np.float32)[:, 1]
-            _require_finite(float(values[0]))
-            if not 0 < count < TOP_SLOTS:  # many ties
-                everything = self.logits(output)
-                return Candidates(np.arange(len(everything), dtype=np.int32), everything)
-            tokens.append(pairs[1 : count + 1, 0])
-            logits.append(values[1 : count + 1])
-            if len(pieces) > 1 and count < rows:
-                bar = max(bar, logits[-1].min())
-        if len(pieces) == 1:
-            return Candidates(tokens[0], logits[0])
-        kept = np.concatenate(logits) >= bar
-        return Candidates(np.concatenate(tokens)[kept], np.concatenate(logits)[kept])
+    def _everything(self, output: int) -> Candidates:
+        logits = self.logits(output)
+        return Candidates(np.arange(len(logits), dtype=np.int32), logits)
+
+    @contextlib.contextmanager
+    def _watching_logits(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFinite:
+            self.overflowed = True
+            raise
+
+
+def read_candidates(program: Program, runner: Runner, outputs: int) -> Iterator[Candidates | None]:
+    """What top_select.cl found for each output; None where ties left it too many to list."""
+    pieces = len(program.logits)
+    found = runner.read(program.found, 0, outputs * pieces * TOP_SLOTS * 8)
+    return (_merged(program, output) for output in found.view(np.int32).reshape(outputs, pieces, TOP_SLOTS, 2))
+
+
+def _merged(program: Program, pieces: np.ndarray) -> Candidates | None:
+    """Each piece of the head gives all its logits above a bar of its own; the highest bar holds for all."""
+    tokens, logits, bar = [], [], -np.inf
+    for pairs, (_, rows) in zip(pieces, program.logits, strict=True):
+        count, values = int(pairs[0, 0]), pairs.view(np.float32)[:, 1]
+        _require_finite(float(values[0]))
+        if not 0 < count < TOP_SLOTS:
+            return None
+        tokens.append(pairs[1 : count + 1, 0])
+        logits.append(values[1 : count + 1])
+        if len(pieces) > 1 and count < rows:
+            bar = max(bar, logits[-1].min())
+    if len(pieces) == 1:
+        return Candidates(tokens[0], logits[0])
+    kept = np.concatenate(logits) >= bar
+    return Candidates(np.concatenate(tokens)[kept], np.concatenate(logits)[kept])
 
 
 def _bytes_for(state: State, positions: int) -> int:
@@ -179,4 +221,4 @@ def _bytes_for(state: State, positions: int) -> int:
 
 def _require_finite(highest: float) -> None:
     if not highest < np.float32(NOT_FINITE):
-        raise DeviceError("its logits were not finite")
+        raise NotFinite("its logits were not finite")

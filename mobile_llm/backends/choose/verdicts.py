@@ -1,0 +1,100 @@
+"""Whether a path may serve a user: its self-check in a child process, and the outcome remembered."""
+
+import hashlib
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from mobile_llm.backends.base import KVType
+from mobile_llm.backends.choose import findings, marker
+from mobile_llm.backends.choose.paths import Path
+from mobile_llm.backends.ops import Plan
+from mobile_llm.backends.program import Program
+from mobile_llm.backends.runner import Progress
+from mobile_llm.kernels import compilers
+from mobile_llm.kernels.gpu import GPUVariant
+
+KERNEL_SECONDS = 45.0  # to build or run one kernel
+PROGRAM_SECONDS = 300.0  # the CPU family's kernels are built all at once
+STRIKES = 3  # of a passing mishap, before it is remembered
+
+# A "mishap" may have nothing to do with the kernels: a lost GPU, a full disk, a child killed for its memory.
+Outcome = Literal["passed", "too wide", "wrong", "refused", "crashed", "hung", "mishap"]
+# A crash or a hang may have been the phone's load, so neither is held against a driver for ever.
+LIFETIMES = {
+    "refused": 7 * findings.DAY,
+    "crashed": 7 * findings.DAY,
+    "hung": 7 * findings.DAY,
+    "mishap": findings.HOUR,
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    detail: str = ""  # follows "the ... kernels on ..." in a sentence
+    errors: dict[str, float] = field(default_factory=dict)  # each kernel's worst, as a share of what is allowed
+    limit: int = 0  # of a group's lanes, if too wide
+
+
+def key_for(path: Path, program: Program) -> str:
+    """It changes with the device, its driver or compiler, the variant, and any kernel's source or launch shape."""
+    shapes = dict.fromkeys((launch.kernel, launch.groups(1, 0)) for launch in program.launches)
+    kernels = list(dict.fromkeys(kernel for kernel, _ in shapes))
+    variant, numbers = path.variant, {kernel: number for number, kernel in enumerate(kernels)}
+    prelude = variant.program(kernels[0]) if isinstance(variant, GPUVariant) else variant.program({}, pocl=False)
+    source = hashlib.sha256("\0".join([prelude, *(kernel.text for kernel in kernels)]).encode()).hexdigest()
+    launches = [(numbers[kernel], kernel.lanes, kernel.vector, groups) for kernel, groups in shapes]
+    return findings.key_of("verdict", path.profile.key if path.profile else _clang(), variant, source, launches)
+
+
+def remembered(path: Path, program: Program) -> Verdict | None:
+    saved = findings.load(key_for(path, program))
+    return Verdict(**saved) if saved else None
+
+
+def find(path: Path, plan: Plan, program: Program, kv: KVType, progress: Progress) -> Verdict:
+    """Checks now, and remembers."""
+    verdict, key = check(path, plan, program, kv, progress), key_for(path, program)
+    strikes = (findings.load(f"{key}-strikes") or 0) + 1
+    findings.forget(f"{key}*")
+    if verdict.outcome == "mishap" and strikes < STRIKES:
+        findings.save(f"{key}-strikes", strikes, findings.HOUR)
+    else:
+        findings.save(key, asdict(verdict), LIFETIMES.get(verdict.outcome))
+    return verdict
+
+
+def check(path: Path, plan: Plan, program: Program, kv: KVType, progress: Progress) -> Verdict:
+    from mobile_llm.backends.choose import self_check, stand_in, trials  # a warm start has no use for these
+    from mobile_llm.device import child
+
+    parcel = stand_in.parcel(trials.plan_to_check(path, plan, program, kv))
+    limit = KERNEL_SECONDS if isinstance(path.variant, GPUVariant) else PROGRAM_SECONDS
+    try:
+        with marker.marked(path):
+            found = child.run(self_check.examine, path, parcel, kv, limit=limit, on_report=lambda said: progress(*said))
+    except child.ChildFailed as failure:
+        building = bool(failure.last) and failure.last[0] == self_check.BUILDING
+        when = "while being built" if building else "in their check"
+        if isinstance(failure, child.ChildHung):
+            return Verdict("hung", f"{failure} {when}")
+        if isinstance(failure, child.ChildCrashed):
+            return Verdict("mishap" if "SIGKILL" in str(failure) else "crashed", f"{failure} {when}")
+        return Verdict("refused" if building and path.on_gpu else "mishap", f"failed {when}: {first_line(failure)}")
+    finally:
+        progress(self_check.CHECKING, 1, 1)
+    if isinstance(found, int):
+        return Verdict("too wide", f"can have only {found} work-items in a group", limit=found)
+    wrong = [name for name, error in found.items() if error > 1]
+    more = f" and {len(wrong) - 1} more" * (len(wrong) > 1)
+    return Verdict("wrong", f"gave wrong results in {wrong[0]}{more}", found) if wrong else Verdict("passed", "", found)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")[:200]
+
+
+def _clang() -> object:
+    clang = compilers.find_clang()
+    return clang and [os.uname().machine, os.path.getsize(clang), os.path.getmtime(clang), compilers.CLANG_FLAGS]

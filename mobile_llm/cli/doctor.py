@@ -1,0 +1,133 @@
+"""`mobile-llm doctor`: what this machine offers and what is chosen, for pasting into a report."""
+
+import contextlib
+import dataclasses
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mobile_llm.cli import options, terminal
+
+if TYPE_CHECKING:
+    from mobile_llm.backends.choose.choice import Request
+
+Report = dict[str, Any]
+
+
+@click.command()
+@click.argument("model", required=False)
+@options.device_options
+@options.json_option
+def command(model: str | None, as_json: bool, **flags: Any) -> None:
+    """Check the GPU driver, the kernels and the sensors. The report holds nothing personal.
+
+    The kernels are those of MODEL, or without one those of a small Q4_0 model. No weights are loaded.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    from mobile_llm.backends.choose import diagnosis
+    from mobile_llm.backends.choose.choice import Choice
+    from mobile_llm.power.sensors import sensor_report
+
+    with request_for(model, flags) as request, ThreadPoolExecutor(1) as pool:
+        sensors = pool.submit(sensor_report)
+        choice = Choice(request, terminal.progress, afresh=True)
+        report: Report = {"system": system(), "cpu": diagnosis.machine(), "routes": diagnosis.driver_routes()}
+        report |= {"devices": diagnosis.devices(choice), **diagnosis.decide(choice)}
+        report["bytes_per_second"] = diagnosis.memory_speeds(choice)
+        report["sensors"] = [dataclasses.asdict(sensor) for sensor in sensors.result()]
+    report = impersonal(report)
+    if as_json:
+        terminal.echo_json(report)
+    else:
+        terminal.echo("\n".join(lines(report)))
+
+
+@contextlib.contextmanager
+def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]:
+    """What `LLM` would ask for with these flags."""
+    from mobile_llm import models
+    from mobile_llm.backends.choose.choice import Request
+    from mobile_llm.engine.llm import DEFAULT_CONTEXT
+    from mobile_llm.models.shapes import RandomFile
+    from mobile_llm.weights import store
+    from mobile_llm.weights.gguf_file import GGUFFile
+
+    with GGUFFile(store.resolve(model, terminal.progress)) if model else RandomFile("360M") as file:
+        loaded = models.load(file, flags["context"])
+        defaults: Report = {"device": "auto", "kernels": None, "kv": "f16"}
+        defaults["context"] = min(DEFAULT_CONTEXT, loaded.short_context)
+        yield Request(loaded.plan, **defaults | options.given(flags, options.DEVICE))
+
+
+def system() -> dict[str, str]:
+    versions = {"python": f"{platform.python_version()} ({sys.platform}, {platform.machine()})"}
+    for package in ("mobile-llm", "numpy", "pyopencl"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def impersonal(value: Any) -> Any:
+    """Messages from loaders and compilers may name files in the user's folders."""
+    if isinstance(value, dict):
+        return {key: impersonal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [impersonal(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    from mobile_llm import storage
+
+    folders = {storage.cache_dir(): "<cache>", Path(sys.prefix): "<python>", Path.cwd(): ".", Path.home(): "~"}
+    for folder, name in folders.items():
+        value = value.replace(f"{folder}/", f"{name}/")
+    return value
+
+
+def lines(report: Report) -> Iterator[str]:
+    cpu = report["cpu"]
+    speeds = ", ".join(f"{mhz} MHz" for mhz in cpu["cores_mhz"] if mhz)
+    yield ", ".join(f"{name} {version}" for name, version in report["system"].items())
+    yield f"CPU: {len(cpu['cores_mhz'])} cores{f' ({speeds})' if speeds else ''}; {' '.join(cpu['features'])}"
+    yield f"RAM: {terminal.size(cpu['available_bytes'])} available of {terminal.size(cpu['ram_bytes'])}"
+    yield f"clang: {'installed' if cpu['clang'] else 'not installed'}"
+    yield "\nDriver routes"
+    for route in report["routes"]:
+        state = "taken" if route["taken"] else "works" if route["works"] else "fails"
+        yield f"  {state}  {route['route']}: {route['message']}"
+    for device in report["devices"]:
+        yield f"\n{device['title']}"
+        for name, value in device.items():
+            if value and name != "title":
+                yield f"  {name}: {' '.join(value) if isinstance(value, list) else value}"
+    for check in report["checks"]:
+        yield f"\nSelf-check of the {check['path']}: {check['detail'] or check['outcome']}"
+        for name, error in check["kernels"].items():
+            yield f"  {'WRONG' if error > 1 else 'ok   '}  {name} ({error:.2g} of the tolerance)"
+    yield "\nMemory"
+    for own in report["bytes_per_second"]:
+        figures = [f"{name} {own[name] / 1e9:.1f} GB/s" for name in ("read", "copy", "map") if name in own]
+        yield f"  {own['place']}: {own.get('error') or ', '.join(figures)}"
+    yield "\nSensors"
+    for sensor in report["sensors"]:
+        yield f"  {'works' if sensor['works'] else 'fails'}  {sensor['name']}: {sensor['detail']}"
+    yield ""
+    yield from choice_lines(report)
+    steps = [item["next_step"] for item in (*report["routes"], *report["checks"], report["choice"])]
+    if steps := list(dict.fromkeys(filter(None, [*steps, *(sensor["advice"] for sensor in report["sensors"])]))):
+        yield "\nNext steps"
+        yield from (f"  {step}" for step in steps)
+
+
+def choice_lines(report: Report) -> Iterator[str]:
+    for speed in report["tokens_per_second"]:
+        yield "Timed: {path}: about {prefill:.0f} tokens/s in prefill, {decode:.1f} in decode".format(**speed)
+    yield from (f"Problem: {problem}" for problem in report["problems"])
+    choice = report["choice"]
+    yield f"Choice: {choice['path']}" + (f" ({choice['settings']})" if choice["settings"] else "")
+    yield f"Reason: {choice['reason']}"

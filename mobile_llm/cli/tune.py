@@ -1,0 +1,32 @@
+"""`mobile-llm tune`: a longer search than the first run's, which also gives a failed GPU another chance."""
+
+from typing import Any
+
+import click
+
+from mobile_llm.cli import doctor, options, terminal
+from mobile_llm.errors import MobileLLMError
+
+
+@click.command()
+@click.argument("model")
+@click.option("--seconds", type=options.Number(1, 3600), default=180, help="How long to search. Default: 180.")
+@options.device_options
+@options.json_option
+def command(model: str, seconds: float, as_json: bool, **flags: Any) -> None:
+    """Check and time the kernels for MODEL afresh, and keep the fastest for later starts."""
+    from mobile_llm.backends.choose import diagnosis, findings
+    from mobile_llm.backends.choose.choice import Choice
+
+    if not findings.can_save():
+        raise MobileLLMError("The result could not be kept. Free some disk space, or set XDG_CACHE_HOME to a folder.")
+    with doctor.request_for(model, flags) as request:
+        choice = Choice(request, terminal.progress, tuning_seconds=seconds, afresh=True)
+        diagnosis.give_another_chance(choice)
+        report = diagnosis.decide(choice)
+    if report["choice"]["path"] == "none":
+        raise MobileLLMError("{reason}\n{next_step}".format(**report["choice"]).strip())
+    if as_json:
+        terminal.echo_json(report)
+    else:
+        terminal.echo("\n".join(doctor.choice_lines(report)))
