@@ -66,7 +66,12 @@ def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]
 
 
 def system() -> dict[str, str]:
-    versions = {"python": f"{platform.python_version()} ({sys.platform}, {platform.machine()})"}
+    from mobile_llm.cli.bench_report import machine_name
+
+    versions = {
+        "machine": machine_name(),
+        "python": f"{platform.python_version()} ({sys.platform}, {platform.machine()})",
+    }
     for package in ("mobile-llm", "numpy", "pyopencl"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

@@ -110,7 +110,7 @@ def _take_over(failed: Backend, choice: Choice, notify: Callable[[str], None]) -
     try:
         backend, pick = _open_best(choice)
     except MobileLLMError as error:
-        detail = str(error) if isinstance(error, budget.TooLarge) else f"The model may be damaged; {SEE_DOCTOR}."
+        detail = str(error) if isinstance(error, budget.TooLarge) else f"Try `--device auto`; {SEE_DOCTOR}."
         raise MobileLLMError(f"T{cause[1:]}, and nothing can take over. {detail}") from error
     backend.failures, backend.info = choice.failures, replace(backend.info, reason=cause)
     notify(f"Going on with {f'the {pick.path.label}' if pick.path else 'NumPy, which is very slow'}, as {cause}.")

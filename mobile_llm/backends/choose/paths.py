@@ -40,7 +40,8 @@ class Path:
 
     @property
     def label(self) -> str:
-        return f"{self.variant.label} kernels on {self.place}"
+        name = self.variant.label if isinstance(self.variant, GPUVariant) else self.variant.dot
+        return f"{name} kernels on {self.place}"
 
     @property
     def max_alloc(self) -> int:

@@ -41,6 +41,8 @@ class Tuner:
         speeds = [core.top_khz for core in processor.usable_cores()]
 
         def search() -> dict[str, Any]:
+            if not self.seconds:
+                return {"cores": speeds, "threads": path.threads, "rival": False}
             best = self._winner(path, [replace(path, threads=count) for count in thread_counts()[1:]], _turn)
             others = [replace(other, threads=best.threads) for other in rivals()]
             rival = self._winner(best, others, _turn, OPENCL_MARGIN)
@@ -50,7 +52,9 @@ class Tuner:
             """Android takes cores from an app in the background; timing without them says nothing of them."""
             return all(speeds.count(speed) <= found["cores"].count(speed) for speed in speeds)
 
-        found = self._remembered(["cpu", path.variant.dot, path.profile and path.profile.key], search, covers)
+        found = self._remembered(
+            ["cpu", path.variant.dot, path.profile and path.profile.key], search, covers, needs_cache=True
+        )
         slowest = found["cores"][found["threads"] - 1]
         threads = min(found["threads"], sum(speed >= slowest for speed in speeds))
         path = next(filter(self.sound, rivals()), path) if found["rival"] else path
