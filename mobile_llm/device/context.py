@@ -17,7 +17,9 @@ def open_queue(profile: Profile, device: Any) -> Any:
     cl = load_opencl()
     try:
         context = _hinted_context(cl, profile, device) or cl.Context([device])
-        return _low_priority_queue(cl, profile, context, device) or cl.CommandQueue(context, device)
+        queue = _low_priority_queue(cl, profile, context, device) or cl.CommandQueue(context, device)
+        queue.kept_context = context  # Intel's runtime forgets a context that only a queue holds
+        return queue
     except cl.Error as error:
         raise DeviceError(f"{profile.title} cannot be opened ({error}). Run `mobile-llm doctor`.") from error
 
