@@ -19,10 +19,8 @@ from mobile_llm.device.driver import load_opencl
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
-from mobile_llm.kernels.cpu import ENTRY, CPUVariant
+from mobile_llm.kernels.cpu import ENTRY, TALLY, CPUVariant
 from mobile_llm.kernels.variant import round_up
-
-TALLIES = 64  # ints
 
 
 class CPURunner(Runner):
@@ -96,7 +94,7 @@ class NativeRunner(CPURunner):
     def start(self, prepared: NDArray[np.int64]) -> None:
         self.wait()
         # Each job has tallies of its own and keeps its memory alive, so a thread that comes late does no harm.
-        tallies = (ctypes.c_int * TALLIES)()
+        tallies = (ctypes.c_int * (TALLY * (2 + self.threads)))()
         self._job = (self._walk, prepared.ctypes.data, tallies, self.threads, prepared, self._memory)
         for worker in range(self.threads - 1):
             if worker >= self._workers:
@@ -125,7 +123,6 @@ class PoCLRunner(CPURunner):
     def __init__(self, variant: CPUVariant, threads: int, profile: Profile, device: Any) -> None:
         super().__init__(variant, threads)
         self._cl, self._profile, self._queue = load_opencl(), profile, open_queue(profile, device)
-        self._tallies = np.zeros(TALLIES, np.int32)
         self._table: NDArray[np.int64] | None = None  # while it is being walked
 
     def _compile(self, kernels: dict[Any, list[type]]) -> None:
@@ -134,7 +131,7 @@ class PoCLRunner(CPURunner):
 
     def start(self, prepared: NDArray[np.int64]) -> None:
         self.wait()
-        self._tallies.fill(0)
+        self._tallies = np.zeros(TALLY * (2 + self.threads), np.int32)
         self._table = prepared
         for i, word in enumerate(
             [np.uint64(prepared.ctypes.data), np.uint64(self._tallies.ctypes.data), np.int32(self.threads)]

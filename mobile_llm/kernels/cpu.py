@@ -9,6 +9,7 @@ from mobile_llm.kernels.variant import FEW_TOKENS, AttentionShape, MatrixShape, 
 from mobile_llm.weights.quants.layout import Layout
 
 ENTRY = 48  # longs for each launch in the walker's table
+TALLY = 32  # ints for each of the walker's counters
 CASTS = {int: "(int){}", float: "as_float((int){})"}
 
 
@@ -35,12 +36,7 @@ class CPUVariant(Variant):
         """`kernels` gives the types of each kernel's arguments; walk.cl numbers the kernels in this order."""
         width = f", min_vector_width({min(self.vector, 16) * 32})"
         target = f'__attribute__((target("{self.target}"){width}))' if self.target else ""
-        constants: Constants = {
-            "VECTOR": self.vector,
-            "TARGET": target,
-            "ENTRY": ENTRY,
-            **dict(self.macros),
-        }
+        constants: Constants = dict(self.macros, VECTOR=self.vector, TARGET=target, ENTRY=ENTRY, TALLY=TALLY)
         files = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
         parts = ["#define POCL\n" * pocl, defines(constants), iq4_table(), *(read(CL / file) for file in files)]
         cases = []

@@ -1,12 +1,15 @@
-// Runs a list of launches on however many threads call it. Every work-group of the list has a number; a thread
-// waits until all those of earlier launches are done, and claims the next few. Nobody waits for a thread that holds
-// no work, so threads may be slow, come late, or not come at all.
+// Runs a list of launches on however many threads call it. Every work-group of the list has a number, and each
+// launch is cut into one share for each thread. A thread waits until the groups of earlier launches are done, works
+// through its own share, then helps with the others'. Nobody waits for a thread that holds no work, so threads may be
+// slow, come late, or not come at all.
 //
 // table:   for each launch ENTRY longs: the number after its last group, its kernel, groups along x and y, then
 //          its arguments. A launch with kernel -1 ends the list.
-// tallies: groups claimed, and a cache line further on, groups done.
+// tallies: zeros at first, TALLY ints apart so that no two share a cache line.
 
-#define DONE 32
+#define ARRIVED tallies
+#define DONE (tallies + TALLY)
+#define CLAIMED(share) (tallies + (2 + (share)) * TALLY)  // the number after the last group claimed
 #define SPINS 16000  // before a waiting thread gives its core away: the thread that it waits for may need it
 
 // 50 microseconds, by system call, since PoCL links no C library.
@@ -21,25 +24,35 @@ INLINE void nap(void) {
 }
 
 INLINE void await(int *tallies, int goal) {
-    for (int spins = 0; __atomic_load_n(tallies + DONE, __ATOMIC_ACQUIRE) < goal; spins++) {
+    for (int spins = 0; __atomic_load_n(DONE, __ATOMIC_ACQUIRE) < goal; spins++) {
         if (spins < SPINS) relax();
         else nap();
     }
 }
 
-KERNEL void walk(const long *launch, int *tallies, int threads) {
-    int begin = 0;
-    for (int next = 0;; next = __atomic_load_n(tallies, __ATOMIC_RELAXED)) {
-        while (launch[1] >= 0 && next >= launch[0]) begin = launch[0], launch += ENTRY;
-        await(tallies, begin);
-        if (launch[1] < 0) return;
-        // Long runs first, for the prefetcher; short ones last, so that all finish together. The first run is short
-        // enough that even among many cores, one at half the others' speed does not keep them waiting.
-        int count = GREATER(1, (launch[0] - next) / (2 * threads - 1)), across = launch[2], down = launch[3];
-        if (!__atomic_compare_exchange_n(tallies, &next, next + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+// Runs what is left of the groups from `first` to `last`, and returns how many that was. A third at a time: a thread
+// reads one long stream of weights, yet never holds so much that a little core keeps the big ones waiting.
+INLINE int run_share(const long *launch, int begin, int first, int last, int *claimed) {
+    int across = launch[2], down = launch[3], done = 0;
+    for (;;) {
+        int seen = __atomic_load_n(claimed, __ATOMIC_RELAXED), next = GREATER(seen, first), count = GREATER(1, (last - next) / 3);
+        if (next >= last) return done;
+        if (!__atomic_compare_exchange_n(claimed, &seen, next + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
         for (int group = next - begin; group < next - begin + count; group++)
             run_group(launch[1], group % across, group / across % down, group / across / down, launch + 4);
-        __atomic_fetch_add(tallies + DONE, count, __ATOMIC_RELEASE);
+        done += count;
+    }
+}
+
+KERNEL void walk(const long *launch, int *tallies, int threads) {
+    int own = __atomic_fetch_add(ARRIVED, 1, __ATOMIC_RELAXED), begin = 0;
+    for (; await(tallies, begin), launch[1] >= 0; begin = launch[0], launch += ENTRY) {
+        int groups = launch[0] - begin, done = 0;
+        for (int turn = 0; turn < threads; turn++) {
+            int share = (own + turn) % threads;
+            done += run_share(launch, begin, begin + groups * share / threads, begin + groups * (share + 1) / threads, CLAIMED(share));
+        }
+        if (done) __atomic_fetch_add(DONE, done, __ATOMIC_RELEASE);
     }
 }
 
