@@ -1,12 +1,59 @@
-"""Kernels for Adreno GPUs."""
+"""Kernels for Adreno GPUs: waves of 64 or 128 lanes, many registers, real local memory, and no subnormals."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels import generic
-from mobile_llm.kernels.gpu import GPUVariant
+from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUVariant, axis, for_each_dot
+
+HERE = Path(__file__).parent
+WAVE = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdrenoVariant(GPUVariant):
+    family: str = "adreno"
+    scalar_unpack: bool = False
+    tile_rows: int = 64  # a quarter of a wave reads 256 bytes in a row
+    lanes: int = WAVE
+    prefill_tokens: int = 16
+    float_tokens: int = 8
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return ("weights", "records") if self.image else ()
+
+    def primitives(self) -> list[Path]:
+        own = [HERE / "scalar_unpack.cl"] * self.scalar_unpack + [HERE / "image.cl"] * self.image
+        return [*own, HERE / "dot.cl"]
+
+    def stages(self, tier: int) -> bool:
+        return tier == self.chunk and self.dot != "float" and self.local_bytes >= 16384
+
+    def tile_for(self, tier: int) -> Path:
+        return HERE / "tile.cl" if self.stages(tier) else super().tile_for(tier)
+
+    def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
+        # Where 64-bit offsets are miscompiled, buffers are left to the float form.
+        reads = self.dot != "float" and _has_images(profile) and "wide_offsets" not in profile.faults
+        return [
+            axis("image", False, True) if reads else [],
+            axis("prefill_tokens", 8, 16, *[4] * thorough),
+            *super().axes(profile, thorough),
+            axis("flush_every", 0, 10, 40) if thorough else [],
+        ]
+
+
+def _has_images(profile: Profile) -> bool:
+    """Whether any buffer fits in an image, at the 8 bytes a texel of the kernels with 2 rows a lane."""
+    return 8 * profile.image_1d_texels >= min(profile.max_alloc, LARGEST_BUFFER)
 
 
 def variants(profile: Profile) -> list[GPUVariant]:
     """Best first."""
-    return [replace(variant, family="adreno") for variant in generic.variants(profile)]
+    plain = AdrenoVariant.fitting(
+        profile,
+        group=2 * WAVE if profile.generation in ("5xx", "6xx") else 4 * WAVE,
+        scalar_unpack="vector_unpack" in profile.faults,
+    )
+    return for_each_dot(plain, replace(plain, image=_has_images(profile)), profile, ("qcom", "khr"))

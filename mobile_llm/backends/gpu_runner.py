@@ -1,7 +1,9 @@
 """Runs a program on an OpenCL device. Arguments are bound once, so a submission only enqueues."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
 from mobile_llm.kernels.gpu import GPUVariant
 from mobile_llm.kernels.source import Kernel
+from mobile_llm.kernels.variant import round_up
 
 FIRST_FLUSH = 8  # launches; the device starts on these while the rest are enqueued
 
@@ -34,6 +37,7 @@ class GPURunner(Runner):
         self._cl, self._queue = load_opencl(), open_queue(profile, device)
         self._kernels: dict[Launch, Any] = {}
         self._memory: dict[Buffer, Any] = {}
+        self._images: dict[tuple[Buffer, int], Any] = {}  # views of buffers, by the words in a texel
         self._users: dict[Buffer, list[tuple[Any, int]]] = {}  # the kernels' arguments that must follow a growth
         # An input is mapped again behind each submission, so that filling it for the next needs no wait of its own.
         self._mapped: dict[Buffer, NDArray[np.uint8]] = {}
@@ -75,7 +79,8 @@ class GPURunner(Runner):
                             index, np.float32(argument) if isinstance(argument, float) else np.int32(argument)
                         )
                         continue
-                    kernel.set_arg(index, self._memory[argument])
+                    words = launch.images.get(index)
+                    kernel.set_arg(index, self._image(argument, words) if words else self._memory[argument])
                     if argument.role == "state":
                         self._users.setdefault(argument, []).append((kernel, index))
             self._queue.finish()
@@ -84,7 +89,21 @@ class GPURunner(Runner):
         flags = self._cl.mem_flags
         access = flags.READ_ONLY if buffer.content else flags.READ_WRITE
         visible = self.variant.memory != "copy" or buffer.role in ("input", "output")
-        return self._cl.Buffer(self._queue.context, access | (flags.ALLOC_HOST_PTR if visible else 0), nbytes + SLACK)
+        line = self.variant.image_line if buffer.role in self.variant.images else 0
+        size = round_up(nbytes + SLACK, line or 1)
+        return self._cl.Buffer(self._queue.context, access | (flags.ALLOC_HOST_PTR if visible else 0), size)
+
+    def _image(self, buffer: Buffer, words: int) -> Any:
+        if (buffer, words) not in self._images:
+            cl, memory, line = self._cl, self._memory[buffer], self.variant.image_line
+            view = cl.ImageDescriptor()
+            view.image_type = cl.mem_object_type.IMAGE2D if line else cl.mem_object_type.IMAGE1D_BUFFER
+            view.shape = (line // (4 * words), memory.size // line) if line else (memory.size // (4 * words),)
+            view.pitches, view.num_mip_levels, view.num_samples, view.buffer = (line, 0), 0, 0, memory
+            order = cl.channel_order.RGBA if words == 4 else cl.channel_order.RG
+            texel = cl.ImageFormat(order, cl.channel_type.UNSIGNED_INT32)
+            self._images[buffer, words] = cl.Image(self._queue.context, cl.mem_flags.READ_ONLY, texel, desc=view)
+        return self._images[buffer, words]
 
     def _zeros(self, buffer: Buffer, nbytes: int) -> Any:
         memory = self._new(buffer, nbytes)
@@ -93,7 +112,7 @@ class GPURunner(Runner):
 
     def _filled(self, buffer: Buffer) -> Any:
         cl, size = self._cl, buffer.nbytes + SLACK
-        if self.variant.memory == "svm" and buffer.role == "weights":
+        if self.variant.memory == "svm" and buffer.role == "weights" and not self.variant.image:
             memory = cl.SVMAllocation(self._queue.context, size, 128, cl.svm_mem_flags.READ_ONLY, self._queue)
             with memory.map_rw(self._queue) as mapped:
                 fill(np.frombuffer(mapped, np.uint8), buffer)
@@ -106,9 +125,21 @@ class GPURunner(Runner):
         return memory
 
     def _map(self, memory: Any, flags: int, start: int, nbytes: int, *, wait: bool = True) -> NDArray[np.uint8]:
-        mapped, _ = self._cl.enqueue_map_buffer(self._queue, memory, flags, start, nbytes, np.uint8, is_blocking=wait)
+        polling = wait and self._busy and self.variant.polling
+        mapped, event = self._cl.enqueue_map_buffer(
+            self._queue, memory, flags, start, nbytes, np.uint8, is_blocking=wait and not polling
+        )
+        if polling:
+            self._poll(event)
         self._busy &= not wait
         return mapped
+
+    def _poll(self, event: Any) -> None:
+        """Keeps this core awake, since some phones slow their memory down while every core sleeps."""
+        self._queue.flush()
+        while event.command_execution_status > self._cl.command_execution_status.COMPLETE:
+            os.sched_yield()
+        event.wait()  # returns at once, raises if the work failed, and makes its results visible
 
     def _unmap(self, mapped: Any) -> None:
         mapped.base.release(self._queue)
@@ -127,7 +158,8 @@ class GPURunner(Runner):
             (self._queue, self._kernels[launch], (x * launch.kernel.lanes, y, z), (launch.kernel.lanes, 1, 1))
             for launch, (x, y, z) in work
         ]
-        return [calls[:FIRST_FLUSH], calls[FIRST_FLUSH:]]
+        later = range(FIRST_FLUSH, len(calls), self.variant.flush_every or len(calls) + 1)
+        return [calls[start:stop] for start, stop in pairwise([0, *later, len(calls)])]
 
     def start(self, prepared: list[list[tuple[Any, ...]]]) -> None:
         enqueue, writing = self._cl.enqueue_nd_range_kernel, self._cl.map_flags.WRITE_INVALIDATE_REGION
@@ -145,7 +177,10 @@ class GPURunner(Runner):
     def wait(self) -> None:
         if self._busy:
             with self._errors():
-                self._queue.finish()
+                if self.variant.polling:
+                    self._poll(self._cl.enqueue_marker(self._queue))
+                else:
+                    self._queue.finish()
             self._busy = False
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:
@@ -177,4 +212,4 @@ class GPURunner(Runner):
             while self._mapped:
                 self._unmap(self._mapped.popitem()[1])
             self._queue.finish()
-        self._kernels, self._memory, self._users = {}, {}, {}
+        self._kernels, self._images, self._memory, self._users = {}, {}, {}, {}

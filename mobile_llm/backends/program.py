@@ -30,6 +30,7 @@ class Launch:
     kernel: Kernel
     arguments: list[Argument]
     groups: Callable[[int, int], Groups]  # from the count of tokens, and the number of the last one's span
+    images: dict[int, int] = field(default_factory=dict)  # the arguments read as images, and their words a texel
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.gpu import Axis, Change, GPUVariant
-from mobile_llm.kernels.variant import power_of_two_below
 
 MODULES = {"adreno": "kernels_adreno", "mali": "kernels_mali", "generic": "mobile_llm.kernels.generic"}
 
@@ -17,15 +16,15 @@ def variants(family: str, profile: Profile) -> list[GPUVariant]:
 
 def narrowed(variant: GPUVariant, limit: int) -> GPUVariant:
     """The variant with no group of more than `limit` lanes."""
-    most = power_of_two_below(min(limit, variant.most_lanes))
-    return replace(variant, most_lanes=most, group=min(variant.group, most), lanes=min(variant.lanes, most))
+    return variant.within(limit)
 
 
 def alternatives(variant: GPUVariant, profile: Profile, thorough: bool) -> list[Axis]:
     """The axes of a coordinate search, the likeliest gain first. Changes from different axes go together freely."""
 
     def is_other(change: Change) -> bool:
-        return replace(variant, **change) != variant and change.get("group", 1) <= variant.most_lanes
+        changed = replace(variant, **change)
+        return changed != variant and changed == changed.within(variant.most_lanes)
 
     axes = [list(filter(is_other, axis)) for axis in variant.axes(profile, thorough)]
     return [axis for axis in axes if axis]

@@ -1,8 +1,8 @@
-"""Variants that run as work-groups, one program for each kernel. Families differ in the fields that they set."""
+"""Variants that run as work-groups, one program for each kernel. This is the generic family; vendors' refine it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read
@@ -14,10 +14,14 @@ from mobile_llm.kernels.variant import (
     largest_divisor,
     power_of_two_below,
 )
-from mobile_llm.weights.quants.layout import Layout
+from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 Change = dict[str, Any]  # new values for fields of a variant
 Axis = list[Change]
+
+LARGEST_BUFFER = 1 << 30  # kernels index with 32 bits
+PAIR_TABLE_BYTES = 1024
+STANDARDS = {"khr": "CL3.0", "qcom": "CL2.0"}  # that a dot product is built with
 
 
 def axis(field: str, *values: int | str) -> Axis:
@@ -26,78 +30,161 @@ def axis(field: str, *values: int | str) -> Axis:
 
 @dataclass(frozen=True, kw_only=True)
 class GPUVariant(Variant):
+    family: str = "generic"
+    dot: str = "float"
+    options: str = ""
+    mad: str = "multiply_add"
+    # Compilers for Adreno and Mali inline everything unasked, and Mesa's puts arrays in memory when asked.
+    # PoCL must be asked, or it misplaces barriers.
+    forced_inline: bool
     local_bytes: int
     most_lanes: int  # that any group may have
-    image: bool = False  # weights are read through the texture unit
+    image_line: int = 0  # bytes in a line of a two-dimensional image; 0 where images have one dimension
+
+    # What tuning may change.
+    memory: str  # one of Profile.memory_strategies; images need buffers under them, and take "svm" as "mapped"
+    image: bool = False  # matrices are read through the texture unit
+    group: int  # lanes of a decode kernel's group
     decode_rows: int = 4  # of a lane
+    busy_lanes: int  # that fill the device; columns are sliced until a matrix has this many
+    prefill_group: int = 128
+    prefill_tokens: int = 4  # of a lane, which has 4 rows
+    pair_table: bool = False  # IQ4 is looked up in local memory, two weights at a time
     polling: bool = False  # the host stays awake while it waits
     flush_every: int = 0  # launches; 0 flushes only the first few and the last
-    primitives: tuple[Path, ...] = (CL / "gpu/halves.cl", CL / "buffer.cl", CL / "gpu/dot.cl", CL / "lookup.cl")
-    mad: str = "mad"
-    options: str = ""
-    memory: str = "mapped"  # one of Profile.memory_strategies
-    group: int = 128  # lanes of a matrix kernel's group
-    busy_lanes: int = 4096  # that fill the device; columns are sliced until a matrix has this many
+
+    float_tokens: int = 4
     most_slices: int = 16
-    prefill_rows: int = 64  # of a group
-    prefill_tokens: int = 4  # of a lane
+    loads_ahead: int = 8  # of attention, which hide the time that each takes
     queries: int = 8  # that attention keeps sums for in registers
-    tile: Path = CL / "gpu/tile.cl"
     vector: int = 4
     tile_rows: int = 32
     lanes: int = 32
     chunk: int = 64
     span: int = 128
-    most_splits: int = 32
     store_tokens: int = 1
+    tile: Path = CL / "gpu/tile.cl"
+    in_groups: bool = True
+
+    @classmethod
+    def fitting(cls, profile: Profile, **fields: Any) -> Self:
+        """The float form, within a device's limits."""
+        variant = cls(
+            forced_inline=profile.vendor not in ("adreno", "mali"),
+            most_splits=min(max(32, 2 * profile.compute_units), 256),
+            local_bytes=min(profile.local_bytes, 32768),
+            most_lanes=power_of_two_below(min(profile.max_group, profile.local_bytes // 128)),
+            memory=profile.memory_strategies[0],
+            busy_lanes=profile.compute_units * 1024,
+            **fields,
+        )
+        return replace(variant, mad="fma" if profile.vendor == "nvidia" else variant.mad).within(variant.most_lanes)
+
+    def within(self, limit: int) -> Self:
+        most = power_of_two_below(min(limit, self.most_lanes))
+        group, prefill_group, lanes = (min(most, size) for size in (self.group, self.prefill_group, self.lanes))
+        return replace(self, most_lanes=most, group=group, prefill_group=prefill_group, lanes=lanes)
 
     @property
     def settings(self) -> str:
         """All that tuning can change, in a line."""
         return (
             f"{self.memory} {'image' if self.image else 'buffer'} group={self.group} rows={self.decode_rows} "
-            f"split={self.most_slices}/{self.busy_lanes} prefill={self.prefill_rows}x{self.prefill_tokens} "
-            f"flush={self.flush_every} {'polling' if self.polling else 'blocking'}"
+            f"busy={self.busy_lanes} prefill={self.prefill_group}x{self.prefill_tokens} "
+            f"iq4={'table' if self.pair_table else 'logic'} flush={self.flush_every} "
+            f"{'polling' if self.polling else 'blocking'}"
         )
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         """What is worth timing, the likeliest gain first."""
-        return [
-            axis("busy_lanes", self.busy_lanes // 4, self.busy_lanes * 4),
-            axis("group", 64, 128, 256),
+        busy = profile.compute_units * 1024
+        axes = [
+            axis("busy_lanes", busy // 4, busy, busy * 4, *[busy // 2, busy * 2] * thorough),
+            axis("group", 64, 128, 256, *[32] * thorough),
+            axis("polling", False, True),
             axis("memory", *profile.memory_strategies),
+            axis("decode_rows", 2, 4),
+            axis("prefill_group", 64, 128, 256),
         ]
+        return axes + [axis("pair_table", False, True)] * (thorough and self.may_have_pair_table)
+
+    @property
+    def may_have_pair_table(self) -> bool:
+        return self.dot not in ("float", "nvidia") and self.local_bytes >= 16 * PAIR_TABLE_BYTES
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return ("weights",) if self.image else ()
+
+    @property
+    def merging_lanes(self) -> int:
+        return power_of_two_below(min(self.most_lanes, max(self.lanes, self.most_splits)))
+
+    def primitives(self) -> list[Path]:
+        """The family's own files. One named halves.cl or image.cl stands in for the shared way."""
+        return []
+
+    def stages(self, tier: int) -> bool:
+        """Whether the tile copies activations into local memory."""
+        return False
+
+    def tile_for(self, tier: int) -> Path:
+        return CL / "gpu/float_tile.cl" if self.dot == "float" else self.tile
 
     def program(self, kernel: Kernel) -> str:
         constants: Constants = {
             "VECTOR": kernel.vector,
             "LANES": kernel.lanes,
             "MAD": self.mad,
+            "FORCED_INLINE": self.forced_inline,
+            "IMAGE_LINE": self.image_line,
             f"DOT_{self.dot.upper()}": 1,
         }
-        files = (CL / "gpu/prelude.cl", *self.primitives, CL / "common.cl")
-        return defines(constants) + iq4_table() + "".join(map(read, files)) + kernel.text
+        # The other kernels do not change with the way that weights are read, and so need no new build.
+        own = [path for path in self.primitives() if path.name != "image.cl" or "WEIGHTS" in kernel.text]
+        shared = {"halves.cl": "gpu/halves.cl", "image.cl": "buffer.cl"}
+        files = [CL / file for name, file in shared.items() if name not in (path.name for path in own)]
+        products = [CL / "gpu/nvidia.cl"] * (self.dot == "nvidia") + [CL / "common.cl", CL / "gpu/dot.cl"]
+        lookup = [CL / "lookup.cl"] * (self.dot != "nvidia")
+        parts = map(read, [CL / "gpu/prelude.cl", *own, *files, *products, *lookup])
+        return defines(constants) + iq4_table() + "".join(parts) + kernel.text
+
+    def matrix_prologue(self, layouts: tuple[Layout, ...], tier: int) -> str:
+        table = self.pair_table and any(layout.quant and layout.quant.lookup for layout in layouts)
+        staged = self.stages(tier) and layouts[0].quant is not None
+        return defines({"PAIR_TABLE": table, "STAGED": staged}) + read(CL / "gpu/on_chip.cl")
+
+    def tile_source(self, tier: int) -> str:
+        return read(CL / "gpu/block.cl") + read(self.tile_for(tier))
 
     def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, tier: int) -> MatrixShape:
         if tier > FEW_TOKENS:
-            group_rows = min(self.prefill_rows, max(32, self.group * self.vector))
-            row_lanes = min(group_rows // self.vector, self.group)
-            room = self.local_bytes // (2 * 4 * group_rows)  # tokens, for the sums and the gates
-            tokens = self.prefill_tokens
-            token_lanes = power_of_two_below(min(self.group // row_lanes, min(tier, room) // tokens))
-            return MatrixShape(self.vector, row_lanes * token_lanes, group_rows, 1, tokens, tokens, token_lanes)
+            return self._prefill_shape(layouts[0], rows)
         steps = min(layout.steps(cols) for layout in layouts)
-        wanted = min(self.busy_lanes * self.vector // rows, self.most_slices, steps, self.group * self.vector // 32)
-        slices = power_of_two_below(wanted)
+        slices = power_of_two_below(min(self.busy_lanes * 4 // rows, self.most_slices, steps, self.group // 8))
         if tier == 1:
-            return MatrixShape(self.vector, self.group, max(32, self.group // slices * self.vector), slices)
+            group_rows = max(BLOCK, self.group // slices * self.decode_rows)
+            return MatrixShape(self.decode_rows, self.group, group_rows, slices)
         # Half as many rows in a lane leave registers for twice the tokens.
-        group_rows = max(32, self.group // slices * 2)
-        tokens = power_of_two_below(min(tier, self.local_bytes // (4 * group_rows * (slices + 1))))
-        return MatrixShape(2, self.group, group_rows, slices, tokens, tokens)
+        lanes = min(self.group, 128)
+        group_rows = max(BLOCK, lanes // slices * 2)
+        room = (self.local_bytes - PAIR_TABLE_BYTES * self.pair_table - 16) // (4 * group_rows * (slices + 1))
+        tokens = power_of_two_below(min(tier, room))
+        return MatrixShape(2, lanes, group_rows, slices, tokens, tokens)
+
+    def _prefill_shape(self, layout: Layout, rows: int) -> MatrixShape:
+        """The more tokens a group takes, the less often weights are read; 16 lanes side by side keep the reads wide."""
+        tokens = self.prefill_tokens if self.stages(self.chunk) else min(self.prefill_tokens, 4)
+        if layout.quant is None or self.dot == "float":  # whose weights, as floats, take more registers
+            tokens = self.float_tokens
+        if tokens > 8 and rows < 2048:  # too few lanes would have work
+            tokens = 8
+        token_lanes = power_of_two_below(min(self.chunk // tokens, self.prefill_group // 16))
+        group_rows = self.prefill_group // token_lanes * 4
+        return MatrixShape(4, self.prefill_group, group_rows, 1, tokens, tokens, token_lanes)
 
     def unroll(self, layout: Layout, tier: int) -> int:
-        return 2 if tier == 1 else 1
+        return 2 if tier == 1 and self.dot != "float" else 1
 
     def attention_shape(self, sharing: int, padded: int, tier: int) -> AttentionShape:
         chunk = max(64, self.lanes * self.vector)
@@ -105,9 +192,20 @@ class GPUVariant(Variant):
         queries = min(self.queries, (self.local_bytes - 8 * padded) // query_bytes)
         heads = largest_divisor(sharing, queries)
         tokens = power_of_two_below(queries // heads) if tier > FEW_TOKENS else 1
-        return AttentionShape(self.lanes, heads, tokens, chunk, unroll=4, mix_unroll=2)
+        return AttentionShape(self.lanes, heads, tokens, chunk, unroll=self.loads_ahead, mix_unroll=self.loads_ahead)
 
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
         slices = largest_divisor(key_size, min(self.lanes, key_size // 4))
-        columns = min(max(1, min(self.group, 64) // slices), -(-value_size // self.vector))
+        columns = min(max(1, min(self.most_lanes, 64) // slices), -(-value_size // self.vector))
         return slices, columns, key_size // slices
+
+
+def for_each_dot(plain: GPUVariant, fast: GPUVariant, profile: Profile, dots: tuple[str, ...]) -> list[GPUVariant]:
+    """`fast` with each of these dot products that the device can build, then `plain`."""
+    variants = []
+    for dot in (*dots, "nvidia"):
+        standard = STANDARDS.get(dot) if STANDARDS.get(dot) in profile.standards else None
+        if dot in profile.dots and (standard or dot != "khr"):
+            variant = replace(fast, dot=dot, options=f"-cl-std={standard}" if standard else "")
+            variants.append(replace(variant, pair_table=variant.may_have_pair_table))
+    return [*variants, plain]

@@ -24,8 +24,8 @@ def simple(variant: Variant, name: str, before: str = "", lanes: int = 0, /, **c
     return Kernel(name, text, variant.vector, lanes or variant.lanes)
 
 
-def unpacker(variant: Variant, layout: Layout, cols: int) -> str:
-    constants: dict[str, int] = {"TILE": variant.tile_rows, "COLS": cols, "STEPS": layout.steps(cols)}
+def unpacker(variant: Variant, layout: Layout, cols: int | str) -> str:
+    constants: dict[str, int | str] = {"TILE": variant.tile_rows, "COLS": cols}
     constants |= {"STEP": layout.step, "WORDS": layout.words}
     if quant := layout.quant:
         (low_bits, lowest_bit), *high = quant.planes
@@ -68,15 +68,16 @@ def matrix(
         "BIAS": bias,
         "SOFTCAP": softcap,
     }
-    text = defines(constants)
+    text = defines(constants) + variant.matrix_prologue(layouts, tier)
     for part, layout in enumerate(layouts):
         if (first := layouts.index(layout)) < part:
             text += defines({f"multiply_{part}": f"multiply_{first}"})
             continue
-        loops = (read(variant.tile) if layout.quant else "") + read(CL / "multiply.cl")
-        own = defines({"UNROLL": variant.unroll(layout, tier)}) + unpacker(variant, layout, cols) + loops
-        text += renamed(own, f"_{part}")
-    return Kernel(name, text + read(CL / "ops/matrix.cl").replace("NAME", name), shape.vector, shape.lanes)
+        loops = (variant.tile_source(tier) if layout.quant else "") + read(CL / "multiply.cl")
+        unpack = unpacker(variant, layout, "cols" if variant.in_groups else cols)
+        text += renamed(defines({"UNROLL": variant.unroll(layout, tier)}) + unpack + loops, f"_{part}")
+    entry = "gpu/matmul.cl" if variant.in_groups and job == "matmul" else "ops/matrix.cl"
+    return Kernel(name, text + read(CL / entry).replace("NAME", name), shape.vector, shape.lanes)
 
 
 @dataclass(frozen=True)

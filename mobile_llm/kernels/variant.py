@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
+from mobile_llm.kernels.source import read
 from mobile_llm.weights.quants.layout import Layout
 
 FEW_TOKENS = 8  # up to this many tokens in one submission give the same bits as one token at a time
@@ -11,11 +12,11 @@ FEW_TOKENS = 8  # up to this many tokens in one submission give the same bits as
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """The constants of ops/matrix.cl and multiply.cl."""
+    """The constants of ops/matrix.cl, gpu/matmul.cl and multiply.cl."""
 
     vector: int
     lanes: int
-    rows: int  # of a group; a multiple of 32
+    rows: int  # of a group
     slices: int = 1
     tokens: int = 1  # of a lane
     together: int = 1
@@ -38,7 +39,7 @@ class AttentionShape:
 class Variant(ABC):
     family: str
     dot: str  # the form of the innermost product
-    tile: Path  # defines multiply_block
+    tile: Path  # the innermost part of multiply.cl
     vector: int
     tile_rows: int  # of the weights' layout
     lanes: int  # of the groups of the small kernels
@@ -46,6 +47,7 @@ class Variant(ABC):
     span: int  # the fewest positions that decode attention gives a group; a multiple of the attention's chunk
     most_splits: int  # of the context in decode attention
     store_tokens: int  # whose keys and values one group stores
+    in_groups: bool = False  # a GPU's: sizes are arguments where that saves builds, and prefill has its own kernel
 
     @property
     def label(self) -> str:
@@ -59,6 +61,23 @@ class Variant(ABC):
     def record_tokens(self, tier: int) -> int:
         """The tokens that a buffer of int8 activations is laid out for."""
         return tier
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """The roles of the buffers that matrix kernels read as images."""
+        return ()
+
+    @property
+    def merging_lanes(self) -> int:
+        """Of a group that joins the spans of decode attention."""
+        return self.lanes
+
+    def matrix_prologue(self, layouts: tuple[Layout, ...], tier: int) -> str:
+        """Source that a matrix kernel has once, whatever its types."""
+        return ""
+
+    def tile_source(self, tier: int) -> str:
+        return read(self.tile)
 
     @abstractmethod
     def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, tier: int) -> MatrixShape:

@@ -53,8 +53,12 @@ def attention(b: Builder, op: ops.Attention) -> None:
 
     forms = AS_FLOATS if cache.head_size % 32 else b.wanted(op)
     sizes = {"HEAD_SIZE": cache.head_size, "PADDED": padded, "PARTIAL": library.partial_floats(padded)}
-    join = library.simple(variant, "attention_join", UNITS=JOINED_UNITS, FORMS=forms, **sizes)
-    groups = -(-query_heads * -(-cache.head_size // 32) // JOINED_UNITS)
+    groups = query_heads * -(-cache.head_size // 32)
+    if variant.in_groups and not b.prefill:
+        join = library.simple(variant, "attention_merge", "", variant.merging_lanes, FORMS=forms, **sizes)
+    else:
+        join = library.simple(variant, "attention_join", UNITS=JOINED_UNITS, FORMS=forms, **sizes)
+        groups = -(-groups // JOINED_UNITS)
     arguments = [step, partial, window, span, splits, query_heads, *b.result(op, forms)]
     b.launch(join, arguments, lambda count, _: (groups, count, 1))
 

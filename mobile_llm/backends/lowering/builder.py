@@ -11,6 +11,7 @@ from mobile_llm.backends.base import FEW_TOKENS, KVType
 from mobile_llm.backends.ops import Floats, Op, Plan
 from mobile_llm.backends.program import SLACK, Argument, Buffer, Groups, Launch, Place, Program, Role, Tier
 from mobile_llm.errors import DeviceError
+from mobile_llm.kernels.gpu import LARGEST_BUFFER
 from mobile_llm.kernels.library import AS_FLOATS, AS_RECORDS, RECORD_BYTES, STEP_HEADER
 from mobile_llm.kernels.source import Kernel
 from mobile_llm.kernels.variant import Variant, round_up
@@ -18,7 +19,6 @@ from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
 Made = TypeVar("Made")
-LARGEST_BUFFER = 1 << 30  # kernels index with 32 bits
 LONGEST_STEP = 256  # weights; a padded row reads this far into the activations
 
 

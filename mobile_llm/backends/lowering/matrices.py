@@ -1,5 +1,6 @@
 """Matrix products, the embedding, and the head with its choice of candidates."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -27,13 +28,23 @@ def matmul(b: Builder, op: ops.Matmul) -> None:
         parts += [replace(piece, first_row=column + piece.first_row) for piece in own]
         column += sum(tensor.rows for tensor in tensors)
     inputs, result = _inputs(b, op.x, forms_for(op.weights)), b.result(op, AS_FLOATS)
-    for start in range(0, len(parts), MOST_PARTS):
-        _launch(b, parts[start : start + MOST_PARTS], op.x.width, inputs, result, bias=op.bias, scale=op.scale)
+    together = 1 if b.prefill and b.variant.in_groups else MOST_PARTS
+    for start in range(0, len(parts), together):
+        _launch(b, parts[start : start + together], op.x.width, inputs, result, bias=op.bias, scale=op.scale)
 
 
 def gated_matmul(b: Builder, op: ops.GatedMatmul) -> None:
     rows, forms = rows_that_fit(b, max(packed_row_bytes(op.gate), packed_row_bytes(op.up))), b.wanted(op)
-    inputs, result = _inputs(b, op.x, forms_for((op.gate, op.up))), b.result(op, forms)
+    inputs = _inputs(b, op.x, forms_for((op.gate, op.up)))
+    if b.prefill and b.variant.in_groups:  # a lane has no registers for the sums of both
+        gate, up = ops.Matmul(op.x, (op.gate,)), ops.Matmul(op.x, (op.up,))
+        for product in (gate, up):
+            result = b.result(product, AS_FLOATS)
+            for piece in pieces(b, product.weights, rows):
+                _launch(b, [piece], op.x.width, inputs, result)
+        rowwise.gate_into(b, op, ops.Gate(up, gate, op.activation))
+        return
+    result = b.result(op, forms)
     for pair in zip(pieces(b, (op.gate,), rows), pieces(b, (op.up,), rows), strict=True):
         _launch(b, list(pair), op.x.width, inputs, result, forms=forms, activation=op.activation)
 
@@ -49,6 +60,7 @@ def embed(b: Builder, op: ops.Embed) -> None:
         kernel = library.simple(b.variant, "embed", library.unpacker(b.variant, piece.layout, op.width))
         table: list[Argument] = [piece.buffer, piece.first_row, piece.rows, float(op.scale)]
         b.launch(kernel, [b.program.step, *table, out.buffer, out.stride], lambda count, _: (1, count, 1))
+        _as_images(b, weights=[1])
 
 
 def head(b: Builder) -> None:
@@ -108,9 +120,18 @@ def _launch(
     shape = b.variant.matrix_shape(list(layouts), sum(side_by_side), cols, b.tokens)
     features = {"bias": bias is not None, "softcap": bool(cap)}
     kernel = library.matrix(b.variant, layouts, cols, shape, b.tokens, forms=forms, activation=activation, **features)
-    arguments: list[Argument] = [b.program.step, count_at, *inputs, *result, parts[0].first_row]
+    arguments: list[Argument] = [b.program.step, count_at, cols, *inputs, *result, parts[0].first_row]
+    first_weights = len(arguments)
     for part in reversed(parts):
         arguments += [part.buffer, part.rows]
     arguments += [b.constant(bias), float(scale), float(cap)]
     across, tokens = sum(-(-rows // shape.rows) for rows in side_by_side), shape.tokens * shape.token_lanes
     b.launch(kernel, arguments, lambda count, _: (across, -(-count // tokens), 1))
+    _as_images(b, weights=range(first_weights, first_weights + 2 * len(parts), 2), records=[2 + len(inputs)])
+
+
+def _as_images(b: Builder, **arguments: Sequence[int]) -> None:
+    """Marks the last launch's arguments of each role, if the variant reads that role through the texture unit."""
+    launch = b.launches[-1]
+    for role in b.variant.images:
+        launch.images |= dict.fromkeys(arguments.get(role, ()), launch.kernel.vector if role == "weights" else 4)

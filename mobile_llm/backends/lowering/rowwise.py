@@ -58,6 +58,11 @@ def _launch(
 
 
 def gate(b: Builder, op: ops.Gate) -> None:
-    forms = b.wanted(op)
+    gate_into(b, op, op)
+
+
+def gate_into(b: Builder, result: Op, op: ops.Gate) -> None:
+    forms = b.wanted(result)
     kernel = library.simple(b.variant, "gate", WIDTH=op.width, ACTIVATION=f"ACTIVATION_{op.activation}", FORMS=forms)
-    b.launch(kernel, [*b.floats(op.x), *b.floats(op.gate), *b.result(op, forms)], lambda count, _: (1, count, 1))
+    arguments = [*b.floats(op.x), *b.floats(op.gate), *b.result(result, forms)]
+    b.launch(kernel, arguments, lambda count, _: (1, count, 1))

@@ -20,6 +20,12 @@
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define PLUS(a, b) ((a) + (b))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLLED(times) PRAGMA(unroll times)  // not every preprocessor expands a macro in a #pragma
+
+#ifndef bit_field
+#define bit_field(packed, shift, mask) (((shift) >= 0 ? (packed) >> (uint)(shift) : (packed) << (uint)-(shift)) & (mask))
+#endif
 
 INLINE float sum_of(floats v) { FOLD(v, PLUS); }
 INLINE float largest_of(floats v) { FOLD(v, FOLD_MAX); }
@@ -111,5 +117,13 @@ INLINE void emit_block(int forms, const floats *values, int token, int column, i
     }
 }
 
+// Matrix kernels read a record as 3 vectors of 4 words, from a buffer unless the family has another way.
+#ifndef RECORDS
+#define RECORDS global const uint4 *restrict
+#define RECORD_CURSOR global const uint4 *
+#define seek_record(records, index) ((records) + (index))
+#define fetch_record(records, cursor) (*(cursor))
+#endif
+
 // The left side of a matrix product, in the forms that its weights need.
-#define INPUTS global const float *restrict x_floats, int x_stride, global const uint *restrict x_records
+#define INPUTS global const float *restrict x_floats, int x_stride, RECORDS x_records

@@ -1,9 +1,11 @@
 // VECTOR rows times the first `count` of TOKENS tokens, over every SLICES-th step from `slice` on.
 // TOGETHER tokens are worked on at once, so sums past `count` may be computed; nobody reads them.
+// A GPU's tile takes a whole step, and has ON_CHIP vectors of local memory; a CPU's takes a block.
 
 #define LIVE (TOGETHER == TOKENS ? TOKENS : count)
 
-INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, INPUTS, int token, int count) {
+INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, int cols, INPUTS, int token, int count,
+                     local uint4 *on_chip) {
     for (int t = 0; t < LIVE; t += TOGETHER) {
 #pragma unroll
         for (int i = 0; i < TOGETHER; i++) sums[t + i] = 0.0f;
@@ -26,16 +28,21 @@ INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, INPUTS, 
         }
     }
 #else
-    global const uint4 *x = (global const uint4 *)x_records + (slice * BLOCKS * RECORD_TOKENS + token) * 3;
+    RECORD_CURSOR x = seek_record(x_records, (slice * BLOCKS * RECORD_TOKENS + token) * 3);
 #pragma nounroll
     for (int step = slice; step < STEPS; step += SLICES) {
-#pragma unroll UNROLL
+#ifdef ON_CHIP
+        multiply_step(sums, weights, at, x_records, &x, cols, count, on_chip);
+        x += (SLICES - 1) * BLOCKS * RECORD_TOKENS * 3;
+#else
+        UNROLLED(UNROLL)
         for (int block = 0; block < BLOCKS; block++) {
             FETCH_AHEAD(at + block * WORDS / BLOCKS * NEXT_WORD, CEIL_DIV(WORDS, BLOCKS));
             multiply_block(sums, weights, at, block, x + block * RECORD_TOKENS * 3, count);
         }
-        at += SLICES * NEXT_STEP;
         x += SLICES * BLOCKS * RECORD_TOKENS * 3;
+#endif
+        at += SLICES * NEXT_STEP;
     }
 #endif
 }

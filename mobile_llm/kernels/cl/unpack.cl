@@ -1,10 +1,11 @@
 // Unpacks VECTOR neighbouring rows of any tensor type. weights/quants/layout.py has the layout and gives the constants.
 // `at` is the cursor of a step.
 
+#define STEPS ((int)CEIL_DIV((uint)COLS, STEP))
 #define NEXT_WORD (TILE / VECTOR)
 #define NEXT_STEP (WORDS * NEXT_WORD)
 #define word(index) fetch(weights, at + (index) * NEXT_WORD)
-#define first_step(row) seek(weights, (row) / TILE * (STEPS * NEXT_STEP) + (row) % TILE / VECTOR)
+#define first_step(row) seek(weights, (uint)(row) / TILE * (STEPS * NEXT_STEP) + (uint)(row) % TILE / VECTOR)
 
 #if FLOAT_BITS
 
@@ -28,8 +29,7 @@ INLINE words plane(WEIGHTS weights, CURSOR at, int j, int bits, int lowest) {
 #ifdef BYTE_SHIFTS
     return byte_field(packed, shift, ((1u << bits) - 1) << lowest);
 #else
-    packed = shift >= 0 ? packed >> (uint)shift : packed << (uint)-shift;
-    return packed & (((1u << bits) - 1) * 0x01010101u << lowest);
+    return bit_field(packed, shift, ((1u << bits) - 1) * 0x01010101u << lowest);
 #endif
 }
 
@@ -53,24 +53,36 @@ INLINE words quants(WEIGHTS weights, CURSOR at, int block, int j) {
 
 INLINE floats sub_scale(WEIGHTS weights, CURSOR at, int group, int shift) {
     uint slot = FIRST_SLOT + group;
-    words bits = word(slot / SLOTS) >> (slot % SLOTS * SLOT_BITS + shift);
-    return to_floats(as_ints(bits & ((1u << SUB_BITS) - 1)) - SUB_ZERO);
+    words packed = word(slot / SLOTS);
+    words bits = bit_field(packed, slot % SLOTS * SLOT_BITS + shift, (1u << SUB_BITS) - 1);
+    return to_floats(as_ints(bits));
 }
 
-// `group` counts through the step.
-INLINE floats scale_of(WEIGHTS weights, CURSOR at, int group) { return widen_half(word(0), 0) * sub_scale(weights, at, group, 0); }
-INLINE floats minimum_of(WEIGHTS weights, CURSOR at, int group) { return -widen_half(word(0), 1) * sub_scale(weights, at, group, SUB_BITS); }
+// `group` counts through the step, whose first word has the halves d and m. Those come as step_d and step_m.
+INLINE floats scale_of(floats d, WEIGHTS weights, CURSOR at, int group) {
+    floats sub = sub_scale(weights, at, group, 0);
+    return SUB_ZERO ? MAD(d, sub, d * -(float)SUB_ZERO) : d * sub;  // exact, fused or not
+}
+INLINE floats minimum_of(floats m, WEIGHTS weights, CURSOR at, int group) { return m * sub_scale(weights, at, group, SUB_BITS); }
 #else
-INLINE floats scale_of(WEIGHTS weights, CURSOR at, int group) { return widen_half(word(0), group >= BLOCKS / 2); }
-INLINE floats minimum_of(WEIGHTS weights, CURSOR at, int group) { return widen_half(word(1), group >= BLOCKS / 2); }
+INLINE floats scale_of(floats d, WEIGHTS weights, CURSOR at, int group) { return widen_half(word(0), group >= BLOCKS / 2); }
+INLINE floats minimum_of(floats m, WEIGHTS weights, CURSOR at, int group) { return widen_half(word(1), group >= BLOCKS / 2); }
 #endif
 
-INLINE void block_scales(floats *scales, floats *minima, WEIGHTS weights, CURSOR at, int block) {
+// The sign of m is turned among the integers: a negated float keeps Mesa from fusing the products that follow.
+#define step_d widen_half(word(0), 0)
+#define step_m widen_half(word(0) ^ 0x80000000u, 1)
+
+INLINE void scales_under(floats d, floats m, floats *scales, floats *minima, WEIGHTS weights, CURSOR at, int block) {
 #pragma unroll
     for (int g = 0; g < GROUPS; g++) {
-        scales[g] = scale_of(weights, at, block * GROUPS + g);
-        minima[g] = HAS_MINIMUM ? minimum_of(weights, at, block * GROUPS + g) : (floats)0.0f;
+        scales[g] = scale_of(d, weights, at, block * GROUPS + g);
+        minima[g] = HAS_MINIMUM ? minimum_of(m, weights, at, block * GROUPS + g) : (floats)0.0f;
     }
+}
+
+INLINE void block_scales(floats *scales, floats *minima, WEIGHTS weights, CURSOR at, int block) {
+    scales_under(step_d, step_m, scales, minima, weights, at, block);
 }
 
 // `facts` is the end of an activation record: its scale and sums.

@@ -1,13 +1,7 @@
-// dot(quants, inputs, sums): to each row's sum, add the products of its 4 quants with 4 signed int8 inputs.
-// SIGNED_DOT says whether quants are read as signed. This file has the forms that belong to no phone's vendor.
+// dot_rows(quants, inputs, sums): to each row's sum, add the products of its 4 quants with 4 signed int8 inputs.
+// SIGNED_DOT says whether quants are read as signed. A file before this one may have defined it, and dot_word.
 
-#if defined(DOT_NVIDIA)
-#define SIGNED_DOT 1
-INLINE int dot_word(uint quants, uint inputs, int sum) {
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(quants), "r"(inputs));
-    return sum;
-}
-#elif defined(DOT_KHR)
+#if defined(DOT_KHR) && !defined(SIGNED_DOT)
 #define SIGNED_DOT 1
 #define dot_word(quants, inputs, sum) (dot_4x8packed_ss_int(quants, inputs) + (sum))
 #endif
@@ -18,10 +12,10 @@ INLINE int dot_word(uint quants, uint inputs, int sum) {
 #define dots floats
 #define dots_to_floats(sums) (sums)
 INLINE floats dot_rows(words quants, uint inputs, floats sums) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
+    EACH(i, 4) {
         float input = (float)((int)(inputs << (24 - 8 * i)) >> 24);
-        sums = MAD(to_floats((quants >> (uint)(8 * i)) & 255u), (floats)input, sums);
+        words bytes = bit_field(quants, 8 * i, 255u);
+        sums = MAD(to_floats(bytes), (floats)input, sums);
     }
     return sums;
 }

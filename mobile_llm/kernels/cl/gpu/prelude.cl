@@ -12,7 +12,18 @@ typedef WIDE(int) ints;
 typedef WIDE(uint) words;
 typedef WIDE(char) codes;
 
+#if FORCED_INLINE
 #define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline
+#endif
+
+// For MAD where fma is emulated. Unlike the builtin mad, it leaves a compiler no choice of which product to fuse.
+INLINE floats multiply_add(floats a, floats b, floats c) {
+#pragma OPENCL FP_CONTRACT ON
+    return a * b + c;
+}
+
 #define KERNEL kernel __attribute__((reqd_work_group_size(LANES, 1, 1)))
 #define GROUP_IDS
 #define group_x ((int)get_group_id(0))
@@ -23,6 +34,17 @@ typedef WIDE(char) codes;
 #define sync_global() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define take_ticket(counter) atomic_inc(counter)
 #define FETCH_AHEAD(cursor, words)
+#define fetch_line(pointer)
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
+// Compilers may leave a long loop rolled whatever the pragma says, and its arrays then go to memory.
+#define TIMES(count, f) JOIN(TIMES_, count)(f, 0)
+#define TIMES_1(f, i) f(i);
+#define TIMES_2(f, i) TIMES_1(f, i) TIMES_1(f, (i + 1))
+#define TIMES_3(f, i) TIMES_2(f, i) TIMES_1(f, (i + 2))
+#define TIMES_4(f, i) TIMES_2(f, i) TIMES_2(f, (i + 2))
+#define TIMES_8(f, i) TIMES_4(f, i) TIMES_4(f, (i + 4))
+#define TIMES_16(f, i) TIMES_8(f, i) TIMES_8(f, (i + 8))
 
 #define as_floats WIDE(as_float)
 #define as_ints WIDE(as_int)
@@ -45,8 +67,12 @@ typedef WIDE(char) codes;
 #if VECTOR == 4
 #define IOTA ((ints)(0, 1, 2, 3))
 #define FOLD(v, join) return join(join(v.x, v.y), join(v.z, v.w))
+#define EACH_ROW(f, v, a, b) (f((v).x, a, b), f((v).y, a, b), f((v).z, a, b), f((v).w, a, b))
+#define of_texel(four) (four)
 #else
 #define IOTA ((ints)(0, 1))
 #define FOLD(v, join) return join(v.x, v.y)
+#define EACH_ROW(f, v, a, b) (f((v).x, a, b), f((v).y, a, b))
+#define of_texel(four) (four).xy
 #endif
 #define FOLD_MAX max

@@ -8,12 +8,6 @@
 #define SLICES GREATER(1, LANES / COLUMNS)  // lanes that share a column, and take turns at the positions
 #define EACH_QUERY _Pragma("unroll") for (int i = 0; i < QUERIES; i++)
 
-#if LANES > 1
-#define ask_for(pointer)
-#else
-#define ask_for(pointer) fetch_line(pointer)
-#endif
-
 // Scores of the VECTOR positions from `position` on. Pages are too short for a CPU's own prefetcher, so as the
 // vectors of one go by, the lines of `coming` are asked for.
 INLINE void score(floats *sums, local const float *queries, global const uchar *page, int position, global const uchar *coming) {
@@ -27,7 +21,7 @@ INLINE void score(floats *sums, local const float *queries, global const uchar *
             floats key = load_codes(keys + code_of(start + j) * PAGE * (KV_BITS == 16 ? 2 : 1), start + j);
             if (KV_BITS != 16) key *= d;
             if (j == 0) for (int line = 0; line < UNROLL * VECTOR * KV_BITS / 8; line += 64)
-                ask_for(coming + position % PAGE * CODE_BYTES + start * VECTOR * KV_BITS / 8 + line);
+                fetch_line(coming + position % PAGE * CODE_BYTES + start * VECTOR * KV_BITS / 8 + line);
             EACH_QUERY sums[i] = MAD(key, (floats)queries[i * PADDED + start + j], sums[i]);
         }
     }
@@ -37,10 +31,10 @@ INLINE void score(floats *sums, local const float *queries, global const uchar *
 INLINE void mix_page(floats *sums, local const float *weights, global const uchar *page, int column, int slot, int end,
                      global const uchar *coming) {
     global const uchar *values = page + VALUE_CODES + code_of(column) * (KV_BITS == 16 ? 2 : 1);
-#pragma unroll MIX_UNROLL
+    UNROLLED(MIX_UNROLL)
     for (; slot < end; slot += SLICES) {
         floats value = load_codes(values + slot * CODE_BYTES, column);
-        ask_for(coming + (column * PAGE + slot * VECTOR) * KV_BITS / 8);
+        fetch_line(coming + (column * PAGE + slot * VECTOR) * KV_BITS / 8);
         if (KV_BITS != 16) value *= load_half(page + VALUE_SCALES + slot * SCALE_BYTES + column / 32 * 2);
         EACH_QUERY sums[i] = MAD(value, (floats)weights[i * CHUNK + slot], sums[i]);
     }
@@ -102,7 +96,7 @@ KERNEL void attention(GROUP_IDS global const int *step, global const float *q, i
         }
         sync();
         for (int v = first_vector + lane; v < vectors; v += LANES) {
-#pragma unroll MIX_UNROLL
+            UNROLLED(MIX_UNROLL)
             for (int i = 0; i < QUERIES; i++) {
                 floats below = scores[i * (CHUNK / VECTOR) + v] - peaks[i];  // a NaN is kept
                 scores[i * (CHUNK / VECTOR) + v] = below > -60.0f ? exponential(below) : below < 0.0f ? (floats)0.0f : below;

@@ -26,11 +26,11 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *q, 
     q += q_at + key, k += k_at + key, v += v_at + head * VALUE_SIZE + value, out += head * VALUE_SIZE + value;
     states += (group_x * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
     floats state[OWN_KEYS];
-#pragma unroll UNROLL
+    UNROLLED(UNROLL)
     for (int i = 0; i < OWN_KEYS; i++) state[i] = step[POSITION] ? states[i * COLUMNS] : (floats)0.0f;
     for (int token = 0; token < step[COUNT]; token++, q += q_stride, k += k_stride, v += v_stride, out += out_stride) {
         floats by_key[2] = {0.0f, 0.0f}, by_query[2] = {0.0f, 0.0f};  // two chains each, to hide the adder's delay
-#pragma unroll UNROLL
+        UNROLLED(UNROLL)
         for (int i = 0; i < OWN_KEYS; i++) {
             by_key[i % 2] = MAD(state[i], (floats)k[i], by_key[i % 2]);
             by_query[i % 2] = MAD(state[i], (floats)q[i], by_query[i % 2]);
@@ -51,10 +51,10 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *q, 
         floats decay = exponential(a[head] * softplus((floats)(alpha[alpha_at + token * alpha_stride + head] + dt_bias[head])));
         floats rate = sigmoid((floats)beta[beta_at + token * beta_stride + head]);
         floats delta = (load_some(v, VALUE_SIZE - value) - ks * decay * k_factor) * rate * k_factor;
-#pragma unroll UNROLL
+        UNROLLED(UNROLL)
         for (int i = 0; i < OWN_KEYS; i++) state[i] = MAD(delta, (floats)k[i], state[i] * decay);
         if (slice == 0) store_some(MAD(delta, (floats)qk, qs * decay) * q_factor, out, VALUE_SIZE - value);
     }
-#pragma unroll UNROLL
+    UNROLLED(UNROLL)
     for (int i = 0; i < OWN_KEYS; i++) states[i * COLUMNS] = state[i];
 }

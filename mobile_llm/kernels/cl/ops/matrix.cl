@@ -1,21 +1,18 @@
 // Activations times up to three matrices of any types: side by side, or if GATED, activation(first) * second.
-// A group takes ROWS rows and GROUP_TOKENS tokens. Its lanes are [token lane][slice of the columns][row lane];
+// A group takes ROWS rows and TOKENS tokens. Its lanes are [slice of the columns][row lane];
 // their sums meet in local memory. multiply_0 to multiply_2 are multiply.cl for each matrix's type.
 
-#define GROUP_TOKENS (TOKENS * TOKEN_LANES)
 #define VECTORS (ROWS / VECTOR)
-#define ROW_LANES (LANES / SLICES / TOKEN_LANES)
+#define ROW_LANES (LANES / SLICES)
 
 // Leaves the group's sums in staged[slice][token][vector]. Rows past the end repeat the last ones.
 #define STAGE(multiply, weights, rows) \
-    for (int v = lane % ROW_LANES; v < VECTORS; v += ROW_LANES) { \
+    for (int v = (uint)lane % ROW_LANES; v < VECTORS && count > 0; v += ROW_LANES) { \
         floats sums[TOKENS]; \
-        int first = lane / (ROW_LANES * SLICES) * TOKENS, slice = lane / ROW_LANES % SLICES; \
-        int own = LESSER(row + v * VECTOR, (rows - 1) / VECTOR * VECTOR); \
-        if (first < count) { \
-            multiply(sums, weights, own, slice, x_floats, x_stride, x_records, token + first, count); \
-            keep(staged + (slice * GROUP_TOKENS + first) * VECTORS + v, sums, count); \
-        } \
+        int slice = (uint)lane / ROW_LANES, own = LESSER(row + v * VECTOR, (rows - 1) & -VECTOR); \
+        multiply(sums, weights, own, slice, cols, x_floats, x_stride, x_records, token, count, on_chip); \
+        keep(staged + slice * TOKENS * VECTORS + v, sums, count); \
+        if (VECTORS == ROW_LANES) break; \
     }
 
 INLINE void keep(local floats *staged, const floats *sums, int count) {
@@ -27,11 +24,11 @@ INLINE void keep(local floats *staged, const floats *sums, int count) {
 
 INLINE floats total(local const floats *staged) {
     floats sum = staged[0];
-    for (int slice = 1; slice < SLICES; slice++) sum += staged[slice * GROUP_TOKENS * VECTORS];
+    for (int slice = 1; slice < SLICES; slice++) sum += staged[slice * TOKENS * VECTORS];
     return sum;
 }
 
-KERNEL void NAME(GROUP_IDS global const int *step, int count_at, INPUTS, RESULT, int column,
+KERNEL void NAME(GROUP_IDS global const int *step, int count_at, int cols, INPUTS, RESULT, int column,
 #if PARTS > 2
                  WEIGHTS weights_2, int rows_2,
 #endif
@@ -39,11 +36,17 @@ KERNEL void NAME(GROUP_IDS global const int *step, int count_at, INPUTS, RESULT,
                  WEIGHTS weights_1, int rows_1,
 #endif
                  WEIGHTS weights_0, int rows_0, global const float *bias, float scale, float cap) {
-    local floats staged[SLICES * GROUP_TOKENS * VECTORS];
-    int token = group_y * GROUP_TOKENS, row = group_x * ROWS;
-    int count = GROUP_TOKENS == 1 ? 1 : LESSER(step[count_at] - token, GROUP_TOKENS);
+#ifdef ON_CHIP
+    local uint4 on_chip[ON_CHIP];
+    start_group(on_chip);
+#else
+    local uint4 *on_chip = 0;
+#endif
+    local floats staged[SLICES * TOKENS * VECTORS];
+    int token = TOKENS == RECORD_TOKENS ? 0 : group_y * TOKENS, row = group_x * ROWS;
+    int count = TOKENS == 1 ? 1 : LESSER(step[count_at] - token, TOKENS);
 #if GATED
-    local floats gates[GROUP_TOKENS * VECTORS];
+    local floats gates[TOKENS * VECTORS];
     STAGE(multiply_0, weights_0, rows_0)
     sync();
     for (int i = lane; i < count * VECTORS; i += LANES) gates[i] = activate(total(staged + i), ACTIVATION);
@@ -75,12 +78,12 @@ KERNEL void NAME(GROUP_IDS global const int *step, int count_at, INPUTS, RESULT,
     if (part == 0) STAGE(multiply_0, weights_0, rows)
     sync();
     for (int i = lane; i < count * VECTORS; i += LANES) {
-        int own = row + i % VECTORS * VECTOR;
+        int own = row + (uint)i % VECTORS * VECTOR;
         if (own >= rows) continue;
         floats value = total(staged + i) * scale;
         if (BIAS) value += load_floats(bias + column + own);
         if (SOFTCAP) value = softcap(value, cap);
-        store_some(value, out + (token + i / VECTORS) * out_stride + column + own, rows - own);
+        store_some(value, out + (token + (int)((uint)i / VECTORS)) * out_stride + column + own, rows - own);
     }
 #endif
 }

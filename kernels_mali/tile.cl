@@ -1,0 +1,33 @@
+// Decode and prefill in the 64 registers of a lane, with nothing staged, since local memory is only cache: half a block of
+// VECTOR rows is unpacked at a time, and the products of all the tokens wait for the other half.
+//
+// Products start from the bits of the float 1.5 * 2^23, so they are that float plus their value, and one fused
+// multiply-add both converts and scales them. It is exact, as a scale has at most 19 significant bits.
+
+#define LIFT 12582912.0f
+
+#define MEET(t) \
+    if (GROUPS == 2 || !upper) products[t] = as_int(LIFT) + first_product(record_part(t, 2), upper); \
+    products[t] = dot_half(q, 0, record_part(t, upper), products[t])
+#define ADD(t) sums[t] = add_group(sums[t], fma(as_floats(products[t]), scale, drop), minimum, record_part(t, 2), group)
+
+#define HALF_BLOCK(which) { \
+    const int upper = which, group = GROUPS == 2 && upper; \
+    words q[4]; \
+    unpack_half(q, 0, weights, body, i, upper, on_chip); \
+    TIMES(TOKENS, MEET) \
+    if (GROUPS == 2 || upper) { \
+        floats scales[GROUPS], minima[GROUPS]; \
+        block_scales(scales, minima, weights, at, block); \
+        floats scale = scales[group], minimum = minima[group], drop = scale * -LIFT; \
+        TIMES(TOKENS, ADD) \
+    } \
+}
+
+INLINE void multiply_step(STEP_ARGUMENTS) {
+    EACH_BLOCK {
+        ints products[TOKENS];
+        HALF_BLOCK(0)
+        HALF_BLOCK(1)
+    }
+}

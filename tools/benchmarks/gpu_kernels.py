@@ -1,0 +1,114 @@
+#!/usr/bin/env python3
+"""How much of a GPU's read bandwidth the decode kernels reach, for each family on the first OpenCL device.
+
+    gpu_kernels.py [--megabytes 500] [--context 32768] [--families adreno,mali] [--tuned]
+
+A matrix has 4096 columns and random bytes, counted at the file's size. Attention has Llama 3.2 3B's heads and an f16
+cache, over 4 layers so that no cache of the GPU's holds it; its time includes the join. The bandwidth is measured
+before and after each family. --tuned takes the best of the shapes that tuning offers, and not the default.
+"""
+
+import argparse
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from mobile_llm.backends import ops
+from mobile_llm.backends.bandwidth import Bandwidth, run_seconds
+from mobile_llm.backends.gpu_runner import GPURunner
+from mobile_llm.backends.lowering import lower
+from mobile_llm.backends.program import Buffer, Groups, Launch
+from mobile_llm.device.driver import find_devices
+from mobile_llm.kernels import families
+from mobile_llm.kernels.gpu import GPUVariant
+from mobile_llm.weights.quants.types import QUANTS
+from mobile_llm.weights.tensor import Tensor
+
+COLS, HEADS, KV_HEADS, HEAD_SIZE, LAYERS = 4096, 24, 8, 128, 4
+TYPES = [type for type, quant in QUANTS.items() if sum(bits for bits, _ in quant.planes) >= 4]
+SHAPE_FIELDS = {"busy_lanes", "group", "decode_rows", "image"}
+REPEATS = 20
+
+Work = list[tuple[Launch, Groups]]
+
+
+def unread(type: Type, rows: int, cols: int) -> Tensor:
+    return Tensor("unread", type, (rows, cols), lambda _, count: np.zeros(count, np.uint8))
+
+
+def noise(nbytes: int) -> Iterator[np.ndarray]:
+    block = np.random.default_rng(0).integers(256, size=1 << 22, dtype=np.uint8)
+    return (block[: nbytes - start] for start in range(0, nbytes, len(block)))
+
+
+def matrix_work(variant: GPUVariant, type: Type, weights: Buffer, max_alloc: int) -> tuple[Work, int]:
+    """The launch for a head of this type that fills `weights`, and the bytes that its file would have."""
+    block, size = GGML_QUANT_SIZES[type]
+    head = unread(type, int(weights.nbytes / 1.05) // (COLS // block * size) // 64 * 64, COLS)
+    program = lower(ops.Plan(ops.Embed(unread(Type.F16, 1, COLS)), head), variant, 64, "f16", max_alloc)
+    (launch,) = (launch for launch in program.tiers[1].head if launch.kernel.name.startswith("matvec"))
+    launch.arguments = [weights if isinstance(a, Buffer) and a.role == "weights" else a for a in launch.arguments]
+    return [(launch, launch.groups(1, 0))], head.nbytes
+
+
+def attention_work(variant: GPUVariant, context: int, max_alloc: int) -> tuple[Work, int]:
+    """The launches for the last position, and the bytes of their caches."""
+    x = ops.Embed(unread(Type.F16, 1, (HEADS + 2 * KV_HEADS) * HEAD_SIZE))
+    q, k, v = x.split(HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE)
+    hidden: ops.Op = q
+    for _ in range(LAYERS):
+        hidden = ops.Attention(hidden, k, v, ops.Cache(KV_HEADS, HEAD_SIZE), HEAD_SIZE**-0.5)
+    program = lower(ops.Plan(hidden, unread(Type.F16, 32, hidden.width)), variant, context, "f16", max_alloc)
+    program.step.content = lambda: [np.array([context - 1, 1, 0, 1], np.int32)]
+    work = [(launch, launch.groups(1, (context - 1) // program.span)) for launch in program.tiers[1].body]
+    return work, sum(state.buffer.nbytes for state in program.states)
+
+
+def speeds(runner: GPURunner, cases: list[tuple[Work, int]]) -> list[float]:
+    """Bytes a second of each case, on an unused runner, which is then closed."""
+    launches = [launch for work, _ in cases for launch, _ in work]
+    runner.build(launches, lambda *_: None)
+    buffers = {a: a.nbytes for launch in launches for a in launch.arguments if isinstance(a, Buffer)}
+    runner.allocate(buffers, lambda *_: None)
+    results = []
+    for work, nbytes in cases:
+        prepared = runner.prepare(work * REPEATS)
+        results.append(nbytes * REPEATS / statistics.median(run_seconds(runner, prepared) for _ in range(7)))
+    runner.close()
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--megabytes", type=int, default=500)
+    parser.add_argument("--context", type=int, default=32768)
+    parser.add_argument("--families", default=",".join(families.MODULES))
+    parser.add_argument("--tuned", action="store_true")
+    args = parser.parse_args()
+    profile, device = find_devices()[0]
+    weights = Buffer("weights", args.megabytes * 1_050_000, lambda: noise(weights.nbytes))
+    with Bandwidth(GPURunner(families.variants("generic", profile)[0], profile, device)) as probe:
+        for family in args.families.split(","):
+            default, before = families.variants(family, profile)[0], probe.measure()
+            offered = [change for axis in families.alternatives(default, profile, False) for change in axis]
+            best: dict[str, tuple[float, object]] = {}
+            for change in [{}, *(change for change in offered if args.tuned and set(change) <= SHAPE_FIELDS)]:
+                variant = replace(default, **change)
+                cases = {type.name: matrix_work(variant, type, weights, profile.max_alloc) for type in TYPES}
+                if not change:
+                    cases["attention"] = attention_work(variant, args.context, profile.max_alloc)
+                measured = speeds(GPURunner(variant, profile, device), list(cases.values()))
+                for name, speed in zip(cases, measured, strict=True):
+                    best[name] = max(best.get(name, (0, "")), (speed, change or "default"), key=lambda pair: pair[0])
+            bandwidth = max(before, probe.measure())
+            print(f"{profile.title} reads {bandwidth / 1e9:.0f} GB/s. {default.label}: {default.settings}")
+            for name, (speed, setting) in best.items():
+                print(f"  {name:10} {speed / 1e9:7.1f} GB/s {speed / bandwidth:6.1%}  {setting}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
