@@ -19,6 +19,7 @@ RowSource = Callable[[Tensor, int, int], Floats]  # as Tensor.floats
 SLICE_WEIGHTS = 1 << 20  # dequantised at a time
 KEY_BLOCK = 512  # keys scored at a time
 HALF_MAX = 65504.0
+HADAMARD = np.float32(32**-0.5) * np.float32(-1) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
 
 
 class History:
@@ -58,6 +59,7 @@ class KVCache(History):
 
     def store(self, position: int, keys: Floats, values: Floats) -> None:
         both = np.pad(np.stack([keys, values], axis=1), [(0, 0)] * 3 + [(0, self.padding)])
+        self._spread(both)
         if self.type != GGMLQuantizationType.F32:
             both = both.clip(-HALF_MAX, HALF_MAX)
         self.write(position, gguf.quants.quantize(both, self.type).view(np.uint8))
@@ -65,7 +67,13 @@ class KVCache(History):
     def load(self, start: int, stop: int) -> Floats:
         """[key or value, KV head, position, head size]."""
         both = gguf.quants.dequantize(self.read(start, stop), self.type)
+        self._spread(both)
         return both[..., : self.head_size].transpose(1, 2, 0, 3)
+
+    def _spread(self, both: Floats) -> None:
+        """Turns 4-bit keys in place, as `spread` of cache.cl does, or back: the matrix is its own inverse."""
+        if self.type == GGMLQuantizationType.Q4_0:
+            both[:, 0] = (both[:, 0].reshape(len(both), -1, 32) @ HADAMARD).reshape(both[:, 0].shape)
 
 
 def conv_history(op: ops.Conv) -> History:

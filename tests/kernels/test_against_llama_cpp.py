@@ -49,6 +49,16 @@ def test_a_trained_model_keeps_its_distribution(path, peer):
 
 
 @on_paths("native")
+@pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
+def test_a_quantised_cache_is_at_most_twice_as_far_off_as_in_llama_cpp(path, kv, peer):
+    with GGUFFile(peer / "models/smollm2-135M-Q4_0.gguf") as file:
+        tokens = Tokenizer(file).encode_prompt(PROSE.read_text(encoding="utf-8"))[:320]
+        expected, backend = float32_logits(file, tokens), open_path(models.load(file).plan, path, len(tokens), kv)
+        theirs = mean_kl(expected, llama_cpp_logits(file.path, tokens, kv))
+        assert mean_kl(expected, prompt_logits(backend, tokens)) < 2 * theirs
+
+
+@on_paths("native")
 @pytest.mark.parametrize("type", TYPES)
 def test_a_quantised_model_is_at_most_twice_as_far_off_as_in_llama_cpp(path, type, peer, tmp_path, monkeypatch):
     """Its widths are multiples of 256, or llama-quantize would fall back from the K types."""

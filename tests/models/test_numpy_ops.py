@@ -67,11 +67,15 @@ def test_a_quantised_cache_holds_blocks_along_each_padded_head(kv):
     q, k, v = (normal(20, 2, 40, seed=seed) for seed in range(3))
     type = GGMLQuantizationType[kv.upper()]
 
-    def rounded(x):
-        padded = np.concatenate([x, np.zeros((20, 2, 24), np.float32)], axis=2)
-        return gguf.quants.dequantize(gguf.quants.quantize(padded, type), type)[..., :40]
+    turn = np.eye(2, dtype=np.float32)  # for 4-bit keys: Walsh-Hadamard on each block
+    for _ in range(5):
+        turn = np.kron(turn, np.float32(np.array([[1, 1], [1, -1]]) / 2**0.5 if kv == "q4_0" else np.eye(2)))
 
-    expected = dense_attention(q, rounded(k), rounded(v), 40**-0.5, None)
+    def rounded(x, turn):
+        padded = np.concatenate([x, np.zeros((20, 2, 24), np.float32)], axis=2) @ turn
+        return (gguf.quants.dequantize(gguf.quants.quantize(padded, type), type) @ turn)[..., :40]
+
+    expected = dense_attention(q, rounded(k, turn), rounded(v, np.eye(64, dtype=np.float32)), 40**-0.5, None)
     assert relative_error(run_attention(q, k, v, kv=kv)[0], expected) < 1e-5
 
 

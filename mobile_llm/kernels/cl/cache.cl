@@ -50,6 +50,21 @@ INLINE void prepare_head(local float *restrict to, global const float *restrict 
     for (int i = HEAD_SIZE + lane; i < PADDED; i += LANES) to[i] = 0.0f;
 }
 
+// A few channels of a key are far larger than the rest, and would leave them nothing of 4 bits. So each 32 values of
+// keys and queries are turned by the Walsh-Hadamard matrix, which spreads those out and keeps every score.
+INLINE void spread(local float *values, int count) {
+#if KV_BITS == 4
+    for (int apart = 1; apart < 32; apart *= 2) {
+        sync();
+        for (int pair = lane; pair < count / 2; pair += LANES) {
+            int i = pair + (pair & -apart);
+            float a = values[i], b = values[i + apart];
+            values[i] = (a + b) * 0.70710678f, values[i + apart] = (a - b) * 0.70710678f;
+        }
+    }
+#endif
+}
+
 // Writes a prepared head. Codes and scales are `apart` places apart. `work` has room for PADDED floats.
 INLINE void encode_head(local const float *head, local floats *work, global uchar *codes_at, global uchar *scales_at, int apart) {
     sync();
@@ -100,6 +115,7 @@ INLINE void store_kv(local floats *work, int head, int token, int position, NEW_
     local float *prepared = (local float *)work + PADDED;
     int slot = position % PAGE;
     prepare_head(prepared, k, K_NORM ? head_factor(k, eps) : 1.0f, K_NORM, k_norm, PAIRS, turns, position);
+    spread(prepared, PADDED);
     encode_head(prepared, work, page + slot * (KV_BITS == 16 ? 2 : 1), page + KEY_SCALES + slot * 2, PAGE);
     prepare_head(prepared, v, V_NORM ? head_factor(v, eps) : 1.0f, V_NORM, v_norm, 0, turns, position);
     encode_head(prepared, work, page + VALUE_CODES + slot * CODE_BYTES, page + VALUE_SCALES + slot * SCALE_BYTES, 1);

@@ -71,6 +71,7 @@ KERNEL void attention(GROUP_IDS global const int *step, global const float *q, i
         prepare_head((local float *)queries + i * PADDED, q + own * q_stride + i % HEADS * HEAD_SIZE, fades[i], Q_NORM,
                      q_norm, PAIRS, turns, position + own);
     }
+    spread((local float *)queries, QUERIES * PADDED);
 
     for (int start = from / CHUNK * CHUNK; start < to; start += CHUNK) {
         int begin = GREATER(from - start, 0), end = LESSER(to - start, CHUNK);
