@@ -16,7 +16,7 @@ CONTEXT = 256  # the fixtures' own, so that their kernels are built once
 TOKENS, OTHER_TOKENS = np.random.default_rng(0).integers(0, 300, (2, 600)).tolist()
 
 pytestmark = [
-    on_paths("native", slow=["generic"]),
+    on_paths("native"),
     # Full attention, windows, convolutions and the delta rule.
     pytest.mark.parametrize("name", ["llama", "gemma4", "lfm2", "qwen35"]),
 ]

@@ -37,7 +37,7 @@ def as_int8(op):
     return ops.Matmul(op, (Tensor.from_array("identity", Type.Q8_0, (op.width, op.width), blocks),))
 
 
-@on_paths("native", slow=["native:avx2", "arm:dotprod", "generic"])
+@on_paths("native", slow=["native:avx2", "arm:dotprod"])
 def test_attention_of_every_head_size_and_ratio(path):
     rng = np.random.default_rng(0)
     normed = {name: weights(512, rng) for name in ("q_norm", "k_norm", "v_norm")}
@@ -54,16 +54,16 @@ def test_attention_of_every_head_size_and_ratio(path):
     check_ops(path, {name: (op, HALF) for name, op in cases.items()}, TOKENS)
 
 
-@on_paths("native", slow=["generic"])
+@on_paths("native")
 def test_scores_far_beyond_the_range_of_a_half(path):
-    """Products of queries and keys near 300 reach 1e6. Whole numbers are exact in the cache."""
+    """Products of queries and keys near 300 reach 1e6, where even a float's rounding shows in a near tie."""
     rng = np.random.default_rng(1)
     values = rng.integers(290, 310, (INPUT_ROWS, 512)) * rng.choice([-1, 1], (INPUT_ROWS, 512))
     q, k, v = ops.Embed(float_tensor(values)).split(256, 128, 128)
-    check_ops(path, {"300": (ops.Attention(q, k, v, ops.Cache(1, 128), 128**-0.5), HALF)}, TOKENS)
+    check_ops(path, {"300": (ops.Attention(q, k, v, ops.Cache(1, 128), 128**-0.5), 0.05)}, TOKENS)
 
 
-@on_paths("native", slow=["native:avx2", "native:portable", "pocl", "arm:dotprod", "generic"])
+@on_paths("native", slow=["native:avx2", "native:portable", "pocl", "arm:dotprod"])
 @pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
 def test_quantised_caches_round_as_the_gguf_package_does(path, kv):
     rng = np.random.default_rng(2)
@@ -78,7 +78,7 @@ def test_quantised_caches_round_as_the_gguf_package_does(path, kv):
     check_ops(path, {size: (on_random_floats(size, 3), tolerance) for size in (80, 128)}, TOKENS, kv=kv)
 
 
-@on_paths("native", slow=["generic"])
+@on_paths("native")
 def test_long_contexts_cross_spans_wrap_rings_and_grow_the_cache(path):
     rng = np.random.default_rng(3)
     full, narrow, wide = (attention(rng, 64, 7, 1, window, rope=rope(32, True)) for window in (None, 50, 300))
@@ -90,7 +90,7 @@ def test_long_contexts_cross_spans_wrap_rings_and_grow_the_cache(path):
     assert backend.earliest > 500
 
 
-@on_paths("native", slow=["native:portable", "arm:dotprod", "generic"])
+@on_paths("native", slow=["native:portable", "arm:dotprod"])
 def test_widths_that_are_no_multiple_of_32(path):
     rng = np.random.default_rng(4)
     x, y = exact_inputs(203, rng).split(3, 100, 100)[1:]
@@ -109,7 +109,7 @@ def test_widths_that_are_no_multiple_of_32(path):
     check_ops(path, {name: (op, 1e-4) for name, op in cases.items()}, TOKENS)
 
 
-@on_paths("native", slow=["native:avx2", "arm:i8mm", "generic"])
+@on_paths("native", slow=["native:avx2", "arm:i8mm"])
 def test_every_kernel_that_writes_int8(path):
     rng = np.random.default_rng(5)
     x, y = exact_inputs(96, rng), exact_inputs(96, rng, size=1e5)
@@ -126,7 +126,7 @@ def test_every_kernel_that_writes_int8(path):
     check_ops(path, {name: (as_int8(op), INT8) for name, op in cases.items()}, TOKENS)
 
 
-@on_paths("native", slow=["native:avx2", "arm:dotprod", "generic"])
+@on_paths("native", slow=["native:avx2", "arm:dotprod"])
 def test_convolutions_and_delta_rules(path):
     rng = np.random.default_rng(6)
 

@@ -35,6 +35,7 @@ def run_as(phone, selection, folder, *options, paths="gpu"):
     ]
     tests = [sys.executable, "-m", "pytest", "-q", "-m", "", "--tb=short", "-pno:cacheprovider", "-k", selection]
     env = os.environ | {"MOBILE_LLM_TEST_PATHS": paths, "XDG_CACHE_HOME": str(TEST_CACHE.parent)}
+    env["CL_CONFIG_USE_VECTORIZER"] = "False"  # these tests spend their time building, and it is most of that
     done = subprocess.run([*tool, "--", *tests, "tests/kernels"], cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
     assert json.loads((folder / "counts.json").read_text())["refusals"] == 0, done.stderr[-2000:]

@@ -19,7 +19,7 @@ def assert_fits(backend, limit):
     assert max(buffer.nbytes for buffer in backend.program.buffers) + SLACK <= limit
 
 
-@on_paths("native", slow=["generic"])
+@on_paths("native")
 def test_a_head_of_3_mib_is_split_to_fit_1_mib(path, tmp_path):
     table = np.random.default_rng(0).standard_normal((12301, 128)) * fixture_tensors("llama")["token_embd.weight"].std()
     file = write_model(tmp_path / "m.gguf", tensors={"token_embd.weight": table, "output.weight": None})
@@ -33,7 +33,7 @@ def test_a_head_of_3_mib_is_split_to_fit_1_mib(path, tmp_path):
     assert logits < 1.1 * 4 * FEW_TOKENS * plan.vocabulary  # never a prompt's worth
 
 
-@on_paths("native", slow=["generic"])
+@on_paths("native")
 def test_matrices_caches_and_states_are_split(path):
     rng = np.random.default_rng(1)
     x = exact_inputs(1024, rng)

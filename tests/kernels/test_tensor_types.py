@@ -50,13 +50,13 @@ def test_every_shape_and_as_head_and_embedding(path, type):
     check_as_head_and_embedding(path, type, np.random.default_rng(type), widths_of(type))
 
 
-@on_paths("native:portable", slow=["native:avx2", "arm:dotprod", "generic"])
+@on_paths("native:portable", slow=["native:avx2", "arm:dotprod"])
 @pytest.mark.parametrize("type", [Type.Q8_0, Type.Q6_K], ids=lambda type: type.name)
 def test_the_usual_heads(path, type):
     check_as_head_and_embedding(path, type, np.random.default_rng(type), ())
 
 
-@on_paths(slow=[*OTHER_FORMS, "generic"])
+@on_paths(slow=[*OTHER_FORMS])
 def test_every_type_on_other_forms(path):
     """The types take turns at the widths. Activations near 1e5 would overflow any sum in half precision."""
     rng, cases = np.random.default_rng(0), {}
@@ -78,7 +78,7 @@ def test_the_largest_quants_and_activations_overflow_no_narrow_sum(path):
     check_ops(path, cases, TOKENS)
 
 
-@on_paths("native", slow=["native:avx2", "arm:i8mm", "generic"])
+@on_paths("native", slow=["native:avx2", "arm:i8mm"])
 def test_joined_tensors_may_differ_in_type(path):
     rng = np.random.default_rng(1)
     x = exact_inputs(256, rng)

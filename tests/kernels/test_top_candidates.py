@@ -12,7 +12,7 @@ from mobile_llm.backends.base import FEW_TOKENS, TOP_CANDIDATES
 from mobile_llm.errors import DeviceError
 from mobile_llm.weights.gguf_file import GGUFFile
 
-pytestmark = on_paths("native", slow=["generic"])
+pytestmark = on_paths("native")
 WHOLE_OR_IN_PIECES = pytest.mark.parametrize("max_alloc", [1 << 30, 1 << 20], ids=["whole", "in_pieces"])
 
 

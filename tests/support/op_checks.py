@@ -91,7 +91,8 @@ def check_ops(path, cases, tokens, *, plan=None, kv="f16", runs=None, context=25
     backend, expected = open_path(plan, path, context, kv, max_alloc, share=False), Reference(plan, tokens, kv).values
     results = [kernel_values(backend, watched, tokens, steps) for steps in runs or ([999], [FEW_TOKENS, 2, 5, 3], [1])]
     errors = {name: [worst_error(result[op], expected[op]) for result in results] for name, (op, _) in cases.items()}
-    assert not {name: errors[name] for name, (_, tolerance) in cases.items() if max(errors[name]) > tolerance}
-    if not runs:
-        assert not [name for name, (op, _) in cases.items() if not np.array_equal(results[1][op], results[2][op])]
+    wrong = {name: errors[name] for name, (_, tolerance) in cases.items() if max(errors[name]) > tolerance}
+    assert not wrong, f"the worst errors in each run: {wrong}"
+    unlike = [name for name, (op, _) in cases.items() if not np.array_equal(results[-2][op], results[-1][op])]
+    assert runs or not unlike, f"a few tokens do not give the bits of one: {unlike}"
     return backend

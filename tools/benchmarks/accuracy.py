@@ -21,7 +21,8 @@ import numpy as np
 from mobile_llm import LLM, Tokenizer, models, storage
 from mobile_llm.weights.gguf_file import GGUFFile
 
-sys.path[:0] = [str(Path(__file__).parents[2] / folder) for folder in ("", "tests")]
+sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from support.backends import decoded_logits, open_path
 from support.tiny_models import prompt_logits, reference_logits, relative_error
 

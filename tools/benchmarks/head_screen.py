@@ -59,7 +59,8 @@ def main() -> None:
             by_rows, by_tiles = (low_share * (1 - read.mean()) - 2 * head.rows / token_bytes for read in (alive, tiles))
             print(
                 f"{high} high bits, top {k}: median {np.median(counts):.0f} rows, 90th percentile "
-                f"{np.percentile(counts, 90):.0f}, worst {counts.max()}; saves {by_tiles:.1%} by tiles, {by_rows:.1%} by rows"
+                f"{np.percentile(counts, 90):.0f}, worst {counts.max()}; "
+                f"saves {by_tiles:.1%} by tiles, {by_rows:.1%} by rows"
             )
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What loading a model costs.
 
-memory.py peak model.gguf --device gpu     the process's peak beyond weights and KV cache; run it twice, to cache programs
+memory.py peak model.gguf --device gpu     the peak beyond weights and KV cache; run it twice, to cache programs
 memory.py loading                          MB/s of reading a file and repacking it, for each tensor type
 """
 
