@@ -35,7 +35,7 @@ print(json.dumps(said))
 
 
 class Phone:
-    """A Mali-G52, which has one form of the dot product. All the tests share its cache, which starts empty."""
+    """A Mali-G52. All the tests share its cache, which starts empty."""
 
     def __init__(self, folder):
         self.folder, self.model = folder, write_model(folder / "model.gguf", type="Q4_0")
@@ -70,7 +70,7 @@ def phone(tmp_path_factory):
 
 def test_a_second_start_builds_and_checks_nothing(phone):
     first = phone.reply("gpu")
-    assert (first["kernels"], first["dot"], first["notices"]) == ("mali", "arm", [])
+    assert (first["kernels"], first["dot"], first["notices"]) == ("mali", "khr", [])
     assert phone.reply("gpu") == first
     counts = phone.counts
     assert counts["source_builds"] == counts["refusals"] == 0
@@ -81,14 +81,15 @@ def test_a_second_start_builds_and_checks_nothing(phone):
     ("fault", "told"),
     [
         ("--wrong-dot", "wrong results"),
-        ("--reject-on arm_dot", "refused"),
-        ("--crash-on arm_dot", "crashed"),
-        ("--hang-on arm_dot", "hung"),
+        ("--reject-on 4x8packed", "refused"),
+        ("--crash-on 4x8packed", "crashed"),
+        ("--hang-on 4x8packed", "hung"),
     ],
 )
-def test_faulty_dot_builtins_give_way_to_floats(phone, fault, told):
+def test_faulty_dot_builtins_give_way_to_other_kernels(phone, fault, told):
     said = phone.reply("gpu", fault, limit=15 if told == "hung" else 120)
-    assert (said["kernels"], said["dot"], set(said["places"])) == ("mali", "float", {"Mali-G52"})
+    assert (said["kernels"], set(said["places"])) == ("mali", {"Mali-G52"})
+    assert said["dot"] == "float" if told == "hung" else said["dot"] != "khr"
     assert [told in notice for notice in said["notices"]] == [True]
 
 

@@ -94,6 +94,20 @@ def test_the_trials_launch_every_kernel_of_the_model(architecture):
         assert {launch.kernel for launch in tried.launches} == {launch.kernel for launch in program.launches}
 
 
+def test_every_shape_of_matrix_is_tried():
+    """Kernels that take their sizes as arguments serve many."""
+    plan, path = models.load(RandomFile("1B", layers=3, vocabulary=300)).plan, group_paths(GPU, "adreno")[0]
+    program = path.lower(plan, 4096, "f16")
+    tried = trials.take_apart(path, trials.plan_to_check(path, plan, program, "f16"), "f16")
+
+    def weights(launches):
+        arguments = [(launch.kernel, each) for launch in launches for each in launch.arguments]
+        return {(kernel, each.nbytes) for kernel, each in arguments if getattr(each, "role", "") == "weights"}
+
+    assert weights(tried.launches) == weights(program.launches)
+    assert len(tried.launches) < len(program.launches) / 2
+
+
 def test_a_large_model_is_checked_on_a_small_part():
     plan, path = models.load(RandomFile("8B", "Q4_K_M", layers=16)).plan, group_paths(GPU, None)[0]
     program = path.lower(plan, 4096, "f16")

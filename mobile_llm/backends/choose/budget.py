@@ -7,13 +7,13 @@ from mobile_llm.backends import ops
 from mobile_llm.backends.base import KVType
 from mobile_llm.backends.choose.paths import Path
 from mobile_llm.backends.lowering import lower
-from mobile_llm.backends.lowering.builder import LARGEST_BUFFER
 from mobile_llm.backends.lowering.packing import packed_row_bytes
 from mobile_llm.backends.numpy_ops import SLICE_WEIGHTS, KVCache, conv_history, delta_state
 from mobile_llm.backends.ops import Op, Plan
 from mobile_llm.backends.program import SLACK, Program
 from mobile_llm.device import ram
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.kernels.gpu import LARGEST_BUFFER
 from mobile_llm.kernels.library import PAGE
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor

@@ -11,7 +11,7 @@ from typing import Any
 
 from mobile_llm import storage
 
-FORMAT = 1  # part of every key; raise it when a finding's fields or the way of finding it change
+FORMAT = 2  # part of every key; raise it when a finding's fields or the way of finding it change
 HOUR, DAY = 3600, 24 * 3600
 MOST_FILES = 2000
 

@@ -8,7 +8,6 @@ from mobile_llm.backends.base import Info, KVType
 from mobile_llm.backends.cpu_runner import NativeRunner, PoCLRunner
 from mobile_llm.backends.gpu_runner import GPURunner
 from mobile_llm.backends.lowering import lower
-from mobile_llm.backends.lowering.builder import LARGEST_BUFFER
 from mobile_llm.backends.ops import Plan
 from mobile_llm.backends.program import Program
 from mobile_llm.backends.runner import Runner
@@ -18,7 +17,7 @@ from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import cpu, families
 from mobile_llm.kernels.cpu import CPUVariant
-from mobile_llm.kernels.gpu import GPUVariant
+from mobile_llm.kernels.gpu import LARGEST_BUFFER, GPUVariant
 
 CPU_PLACES = ("the CPU", "the CPU through OpenCL")
 

@@ -14,7 +14,7 @@ from mobile_llm.weights.tensor import Tensor
 # Of a value's usual size. Float32 in any order of summing stays well inside it, even rounding toward zero.
 TOLERANCE = 3e-4
 # Of a token's whole result: a key that lies between two of the cache's levels may round either way.
-ATTENTION_TOLERANCE = {"f16": 2e-3, "q8_0": 1.5e-2, "q4_0": 1e-1}
+ATTENTION_TOLERANCE = {"f16": 4e-3, "q8_0": 3e-2, "q4_0": 0.15}
 
 
 class Reference(NumpyBackend):

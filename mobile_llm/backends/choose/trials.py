@@ -6,6 +6,7 @@ from mobile_llm.backends import ops
 from mobile_llm.backends.base import FEW_TOKENS, KVType
 from mobile_llm.backends.choose.paths import Path
 from mobile_llm.backends.choose.stand_in import WINDOW, stand_in
+from mobile_llm.backends.choose.verdicts import shape_of
 from mobile_llm.backends.lowering import LOWERINGS, matrices
 from mobile_llm.backends.lowering.builder import Builder
 from mobile_llm.backends.ops import Op, Plan
@@ -79,7 +80,7 @@ def take_apart(path: Path, plan: Plan, kv: KVType) -> Trials:
     for subject, tiers in works.items():
         cache = subject.cache if isinstance(subject, ops.Attention) else None
         shapes = {
-            (tier, launch.kernel, launch.groups(1, 0), bool(cache and cache.window))
+            (tier, launch.kernel, shape_of(launch), bool(cache and cache.window))
             for tier, work in tiers.items()
             for launch in work.launches
         }

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import dropwhile
 from typing import Any
 
 from mobile_llm.backends.base import KVType
 from mobile_llm.backends.choose import budget, findings, timing
-from mobile_llm.backends.choose.paths import Path, thread_counts
+from mobile_llm.backends.choose.paths import Path, group_paths, thread_counts
 from mobile_llm.backends.choose.timing import Heat, Speed
 from mobile_llm.backends.ops import Plan
 from mobile_llm.backends.runner import Progress
@@ -61,11 +62,15 @@ class Tuner:
         return replace(path, threads=threads if threads >= min(2, found["threads"]) else thread_counts()[0])
 
     def gpu(self, path: Path) -> Path:
-        """One axis at a time; when thorough, round after round while any gains."""
+        """One axis at a time; when thorough, first the form of the dot product, then rounds while any gains."""
+        assert isinstance(path.variant, GPUVariant) and path.profile
+        family = [other.narrowed(path.variant.most_lanes) for other in group_paths(path.profile, path.variant.family)]
+        forms = {other.variant.dot: other for other in dropwhile(lambda other: other.label != path.label, family)}
+        forms[path.variant.dot] = path
 
         def search() -> dict[str, Any]:
             changes: dict[str, Any] = {}
-            best, gained = path, True
+            best, gained = self._winner(path, list(forms.values())[1:] if self.thorough else [], _turn), True
             while gained:
                 gained, done = False, set[frozenset[str]]()
                 while self._in_time() and (axis := self._next_axis(best, done)):
@@ -74,9 +79,10 @@ class Tuner:
                     winner = self._winner(best, list(rivals), _prefill if only_prefill else _turn)
                     if winner != best:
                         best, changes, gained = winner, changes | rivals[winner], self.thorough
-            return {"changes": changes}
+            return {"dot": best.variant.dot, "changes": changes}
 
-        tuned = path.changed(self._remembered(["gpu", *_name(path)], search, needs_cache=True)["changes"])
+        found = self._remembered(["gpu", *_name(path)], search, needs_cache=True)
+        tuned = forms.get(found["dot"], path).changed(found["changes"])
         return tuned if self.sound(tuned) else path
 
     def speeds(self, path: Path, rival: Path | None = None) -> tuple[Speed, Speed] | None:

@@ -9,7 +9,7 @@ from mobile_llm.backends.base import KVType
 from mobile_llm.backends.choose import findings, marker
 from mobile_llm.backends.choose.paths import Path
 from mobile_llm.backends.ops import Plan
-from mobile_llm.backends.program import Program
+from mobile_llm.backends.program import Launch, Program
 from mobile_llm.backends.runner import Progress
 from mobile_llm.kernels import compilers
 from mobile_llm.kernels.gpu import GPUVariant
@@ -37,14 +37,20 @@ class Verdict:
     limit: int = 0  # of a group's lanes, if too wide
 
 
+def shape_of(launch: Launch) -> tuple[int, ...]:
+    """Its groups, and a matrix's sizes. The numbers that other kernels take follow the context."""
+    sizes = launch.arguments if launch.kernel.name.startswith("mat") else []
+    return *launch.groups(1, 0), *(size for size in sizes if isinstance(size, int))
+
+
 def key_for(path: Path, program: Program) -> str:
     """It changes with the device, its driver or compiler, the variant, and any kernel's source or launch shape."""
-    shapes = dict.fromkeys((launch.kernel, launch.groups(1, 0)) for launch in program.launches)
+    shapes = dict.fromkeys((launch.kernel, shape_of(launch)) for launch in program.launches)
     kernels = list(dict.fromkeys(kernel for kernel, _ in shapes))
     variant, numbers = path.variant, {kernel: number for number, kernel in enumerate(kernels)}
     prelude = variant.program(kernels[0]) if isinstance(variant, GPUVariant) else variant.program({}, pocl=False)
     source = hashlib.sha256("\0".join([prelude, *(kernel.text for kernel in kernels)]).encode()).hexdigest()
-    launches = [(numbers[kernel], kernel.lanes, kernel.vector, groups) for kernel, groups in shapes]
+    launches = [(numbers[kernel], kernel.lanes, kernel.vector, shape) for kernel, shape in shapes]
     return findings.key_of("verdict", path.profile.key if path.profile else _clang(), variant, source, launches)
 
 
