@@ -95,3 +95,8 @@ def test_kernels_that_allow_only_small_groups(phone, limit, tmp_path):
 )
 def test_the_vendor_families(phone, selection, tmp_path):
     run_as(phone, f"on_path and ({selection})", tmp_path)
+
+
+def test_the_generic_family(tmp_path):
+    """With the float products of a GPU that has no others, and 4 KiB of local memory."""
+    run_as("powervr", "on_path and (every_type or test_fixture or quantised_caches)", tmp_path)
