@@ -164,6 +164,6 @@ def _twin(runner: Runner) -> Runner:
     if isinstance(runner, GPURunner):
         return GPURunner(runner.variant, runner.profile, runner._queue.device)
     if isinstance(runner, PoCLRunner):
-        return PoCLRunner(runner.variant, runner.threads, runner._profile, runner._queue.device)
+        return PoCLRunner(runner.variant, runner.threads, runner.profile, runner.device)
     assert isinstance(runner, NativeRunner)
     return NativeRunner(runner.variant, runner.threads)

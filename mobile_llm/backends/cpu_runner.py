@@ -7,6 +7,7 @@ import queue
 import struct
 import threading
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -122,11 +123,12 @@ class PoCLRunner(CPURunner):
 
     def __init__(self, variant: CPUVariant, threads: int, profile: Profile, device: Any) -> None:
         super().__init__(variant, threads)
-        self._cl, self._profile, self._queue = load_opencl(), profile, open_queue(profile, device)
+        self.profile, self.device = profile, device
+        self._cl, self._queue = load_opencl(), open_queue(profile, device)
         self._table: NDArray[np.int64] | None = None  # while it is being walked
 
     def _compile(self, kernels: dict[Any, list[type]]) -> None:
-        program = compilers.build_program(self._queue, self._profile, self.variant.program(kernels, pocl=True), "")
+        program = compilers.build_program(self._queue, self.profile, self.variant.program(kernels, pocl=True), "")
         self._kernel = self._cl.Kernel(program, "walk_on_pocl")
 
     def start(self, prepared: NDArray[np.int64]) -> None:
@@ -137,16 +139,26 @@ class PoCLRunner(CPURunner):
             [np.uint64(prepared.ctypes.data), np.uint64(self._tallies.ctypes.data), np.int32(self.threads)]
         ):
             self._kernel.set_arg(i, word)
-        self._cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self.threads,), (1,))
-        self._queue.flush()
+        with self._errors():
+            self._cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self.threads,), (1,))
+            self._queue.flush()
 
     def wait(self) -> None:
         if self._table is not None:
-            self._queue.finish()
+            with self._errors():
+                self._queue.finish()
             self._table = None
 
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except self._cl.Error as error:
+            self._table = None
+            raise DeviceError(str(error)) from error
+
     def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):  # the queue could not be opened
+        with contextlib.suppress(AttributeError, DeviceError):  # the queue may never have opened
             self.wait()
 
 

@@ -13,8 +13,7 @@ from mobile_llm.cli import options, terminal
 from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
-    from mobile_llm.engine.benchmark import Workload
-    from mobile_llm.engine.llm import LLM
+    from mobile_llm.engine.benchmark.speed import Workload
     from mobile_llm.weights.gguf_file import GGUFFile
 
 SHAPE = re.compile(r"\d+(\.\d+)?[MB]", re.IGNORECASE)
@@ -55,12 +54,12 @@ def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None
         if sustained:
             from mobile_llm.cli.sustained import sustained as sustain
 
-            with load(model_opener(model, flags["type"])(), flags) as llm:
+            with options.open_llm(model_opener(model, flags["type"])(), flags) as llm:
                 sustain(llm, flags["sustained"], flags["csv"], as_json)
             return
 
         from mobile_llm.cli import bench_report
-        from mobile_llm.engine.benchmark import Workload
+        from mobile_llm.engine.benchmark.speed import Workload
 
         workload = Workload(flags["prompt"], flags["tokens"], flags["depth"])
         if options.on_command_line(ctx, "context") and flags["context"] < workload.context:
@@ -73,15 +72,9 @@ def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None
         terminal.echo("\n".join(bench_report.lines(report)))
 
 
-def load(file: "GGUFFile", flags: dict[str, Any]) -> "LLM":
-    from mobile_llm.engine.llm import LLM
-
-    return LLM(file, **options.given(flags, options.ENGINE), notify=terminal.notify, progress=terminal.progress)
-
-
 def model_opener(model: str, type: str | None) -> Callable[[], "GGUFFile"]:
+    from mobile_llm.engine import supported
     from mobile_llm.models.shapes import RandomFile
-    from mobile_llm.weights import store
     from mobile_llm.weights.gguf_file import GGUFFile
 
     if SHAPE.fullmatch(model) and not os.path.isfile(model):
@@ -89,24 +82,24 @@ def model_opener(model: str, type: str | None) -> Callable[[], "GGUFFile"]:
         return lambda: file
     if type:
         raise MobileLLMError(f"--type is for a shape, such as 1B. Name a model's type as in smollm2-360m:{type}.")
-    path = store.resolve(model, terminal.progress)
+    path = supported.fetch(model, terminal.progress)
     return lambda: GGUFFile(path)
 
 
 def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str, Any]:
     from mobile_llm.cli import bench_report
     from mobile_llm.device import ram
-    from mobile_llm.engine import benchmark, benchmark_kernels, benchmark_peer
+    from mobile_llm.engine.benchmark import kernels, llama_bench, speed
 
-    program = None if flags["compare"] is None else benchmark_peer.find_llama_bench(flags["compare"])
+    program = None if flags["compare"] is None else llama_bench.find_llama_bench(flags["compare"])
     open_file = model_opener(model, flags["type"])
     with contextlib.ExitStack() as opened:
         file = opened.enter_context(open_file())
-        bench = opened.enter_context(benchmark.Bench(lambda: load(open_file(), flags), workload))
+        bench = opened.enter_context(speed.Bench(lambda: options.open_llm(open_file(), flags), workload))
         plan, kv, setup = bench.llm.plan, bench.llm.kv, bench_report.describe_path(bench.llm.backend)
         if flags["profile"] and setup["backend"] == "numpy":
             raise MobileLLMError("NumPy has no kernels to profile. Use --device cpu or --device gpu.")
-        read = {"weights": benchmark.weight_bytes(plan), "state": benchmark.state_bytes(plan, kv, workload)}
+        read = {"weights": speed.weight_bytes(plan), "state": speed.state_bytes(plan, kv, workload)}
         report = bench_report.describe_model(file) | setup | vars(workload) | {"kv": kv, "token_bytes": read}
 
         def make_room() -> None:
@@ -117,8 +110,8 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
         peer = None
         if program:
             terminal.progress("Trying llama-bench's settings", 0, None)
-            path, threads = opened.enter_context(benchmark_peer.on_disk(file)), setup["threads"]
-            peer = benchmark_peer.Peer(program, path, workload, kv, threads)
+            path, threads = opened.enter_context(llama_bench.on_disk(file)), setup["threads"]
+            peer = llama_bench.Peer(program, path, workload, kv, threads)
             make_room()
             peer.tune()
 
@@ -129,9 +122,9 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
             terminal.progress(f"Round {done + 1} of {flags['repeat']}", 0, None)
             rounds.append(bench.round())
             if flags["profile"] and done == flags["repeat"] - 1:
-                report["profile"] = benchmark_kernels.profile(bench)
+                report["profile"] = kernels.profile(bench)
             if peer:
                 make_room()
                 theirs.append(peer.speeds())
-        report |= benchmark.figures(rounds, workload, sum(read.values()))
+        report |= speed.figures(rounds, workload, sum(read.values()))
         return report | ({"llama_bench": peer.figures(theirs, report)} if peer else {})

@@ -18,7 +18,7 @@ from mobile_llm.backends.kernel_backend import KernelBackend
 from mobile_llm.cli import terminal
 from mobile_llm.device import cpu
 from mobile_llm.device.routes import on_android
-from mobile_llm.engine.benchmark_peer import FLAGS
+from mobile_llm.engine.benchmark.llama_bench import FLAGS
 from mobile_llm.models.shapes import RandomFile
 from mobile_llm.weights.gguf_file import GGUFFile
 

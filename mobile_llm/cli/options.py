@@ -17,6 +17,7 @@ from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
+    from mobile_llm.weights.gguf_file import GGUFFile
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -169,7 +170,9 @@ def sampling(flags: Mapping[str, Any]) -> dict[str, Any]:
     return given(flags, SAMPLING)
 
 
-def open_llm(model: str, flags: Mapping[str, Any], notify: Callable[[str], None] = terminal.notify) -> "LLM":
+def open_llm(
+    model: "str | GGUFFile", flags: Mapping[str, Any], notify: Callable[[str], None] = terminal.notify
+) -> "LLM":
     """Load a model, with notices and progress on stderr. Flags that are not the engine's are passed over."""
     from mobile_llm.engine.llm import LLM
 

@@ -46,10 +46,10 @@ def next_cut(start: int, stop: int, chunk: int) -> int:
 
 class Generator:
     def __init__(
-        self, machine: Machine, prompt: list[int], sampler: Sampler, end_tokens: Collection[int], *, speculate: bool
+        self, machine: Machine, prompt: list[int], sampler: Sampler, spell: Callable[[int], bytes], *, speculate: bool
     ) -> None:
-        self.machine, self.state, self.sampler = machine, machine.state, sampler
-        self.options, self.end_tokens, self.speculate = sampler.options, end_tokens, speculate
+        self.machine, self.state, self.sampler, self.spell = machine, machine.state, sampler, spell
+        self.options, self.end_tokens, self.speculate = sampler.options, sampler.end_tokens, speculate
         self.tokens = list(prompt)  # and all that have been sampled
         self.prompt_tokens, self.cached_tokens, self.handed_out = len(prompt), 0, 0
         self.limit = self.state.backend.context
@@ -85,10 +85,8 @@ class Generator:
         while not self.cancelled.is_set():
             try:
                 return work()
-            except DeviceError:
-                if self.state.broken:
-                    raise
-                self.state.fail()
+            except DeviceError as error:
+                self.state.fail(error)
                 self.draft, self.machine.costs, self.drafter = None, Costs(), None
                 if self.ready:
                     return None
@@ -126,7 +124,7 @@ class Generator:
             if reported:
                 self.machine.progress(READING, end - start, end - start)
         if self.speculate and self.drafter is None:
-            self.drafter = Drafter(tokens, self.machine.costs, self.end_tokens, replays=state.recurrent)
+            self.drafter = Drafter(tokens, self.machine.costs, self.end_tokens, self.spell, replays=state.recurrent)
 
     def _step(self) -> None:
         """Sample from the step under way, and start the next one before anybody looks at the tokens."""

@@ -13,7 +13,7 @@ from mobile_llm import models
 from mobile_llm.backends.base import Backend, Info, KVType
 from mobile_llm.backends.ops import Floats, Plan
 from mobile_llm.device import ram
-from mobile_llm.engine import saved, turns
+from mobile_llm.engine import saved, supported, turns
 from mobile_llm.engine.generator import Generator
 from mobile_llm.engine.machine import Listeners, Machine
 from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended, whole
@@ -27,8 +27,6 @@ from mobile_llm.power.governor import Governor
 from mobile_llm.text.chat_template import ChatTemplate
 from mobile_llm.text.stream import ReplyStream
 from mobile_llm.text.tokenizer import Tokenizer
-from mobile_llm.text.words import word_rule
-from mobile_llm.weights import store
 from mobile_llm.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
@@ -80,14 +78,12 @@ class LLM:
         with contextlib.ExitStack() as opened:
             self.governor = Governor(power, max_temp, min_battery, max_rate, notify=listeners.notify)
             opened.callback(self.governor.close)
-            file = model if isinstance(model, GGUFFile) else GGUFFile(store.resolve(model, listeners.progress))
+            file = model if isinstance(model, GGUFFile) else GGUFFile(supported.fetch(model, listeners.progress))
             self._file, self.path = opened.enter_context(file), file.path
             is_file = isinstance(model, GGUFFile) or os.path.isfile(os.path.expanduser(model))
             self.name = file.path.stem if is_file else str(model)
+            supported.check(file)
             loaded = models.load(file, context and int(context))
-            kind, rule = (file.metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
-            if str(kind) == "gpt2" and isinstance(rule, str):
-                word_rule(rule)  # an unknown one is refused now, not after loading the weights
             self.context = int(context or min(DEFAULT_CONTEXT, loaded.short_context))
             self.plan, self.vocabulary = loaded.plan, loaded.plan.vocabulary
             self.defaults = recommended(file.metadata)
@@ -220,8 +216,8 @@ class LLM:
             try:
                 state.seek(len(state.tokens))
                 snapshots = [state.backend.snapshot(whole=True), *state.checkpoints[-SAVED_CHECKPOINTS:]]
-            except DeviceError:
-                state.fail()
+            except DeviceError as error:
+                state.fail(error)
             else:
                 saved.write(name, self._state_key(), saved.Saved(list(state.tokens), snapshots, self._cut))
 
@@ -230,12 +226,12 @@ class LLM:
         check("name", name, NAME)
         with self._machine.taken_by(None):
             found = saved.read(name, self._state_key())
-            if found is None or self._state.broken:
+            if found is None or self._state.failure:
                 return False
             try:
                 self._state.restore(found.tokens, found.snapshots[0], found.snapshots[1:])
-            except DeviceError:
-                self._state.fail()
+            except DeviceError as error:
+                self._state.fail(error)
                 return False
             self._cut = turns.Cut(*found.cut)
             return True
@@ -303,4 +299,5 @@ class LLM:
         else:
             ends, banned = tokenizer.end_tokens, tokenizer.suppressed
         sampler = Sampler(options, prompt, self.vocabulary, banned=banned, constraint=constraint, end_tokens=ends)
-        return Generator(self._machine, prompt, sampler, ends, speculate=self.speculate)
+        spell = (lambda _: b"") if tokenizer is None else tokenizer.piece
+        return Generator(self._machine, prompt, sampler, spell, speculate=self.speculate)

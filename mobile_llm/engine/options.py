@@ -3,6 +3,7 @@
 import difflib
 import math
 import reprlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -23,6 +24,7 @@ class Options:
     top_p: float = 1.0
     min_p: float = 0.0
     repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # the last tokens, of the prompt too, that repeat_penalty looks at
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -70,6 +72,7 @@ RULES = {
     "top_p": SHARE,
     "min_p": SHARE,
     "repeat_penalty": Rule("a number from 0.01 to 100", number(0.01, 100)),
+    "repeat_last_n": COUNT,
     "presence_penalty": PENALTY,
     "frequency_penalty": PENALTY,
     "logit_bias": Rule("a dict from token ids to numbers from -100 to 100, or to -inf", _is_bias),
@@ -85,6 +88,7 @@ RECOMMENDED = {  # the names under general.sampling
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
 }
 
 
@@ -96,8 +100,9 @@ def check(name: str, value: Any, rule: Rule, *, optional: bool = False) -> None:
 def recommended(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The sampling settings that a model's file asks for, less any that make no sense."""
     found = {name: metadata.get(f"general.sampling.{key}") for key, name in RECOMMENDED.items()}
-    if whole(high=-1)(found["top_k"]):
-        found["top_k"] = 0
+    for name, unlimited in (("top_k", 0), ("repeat_last_n", sys.maxsize)):
+        if whole(high=-1)(found[name]):
+            found[name] = unlimited
     return {name: value for name, value in found.items() if RULES[name].holds(value)}
 
 

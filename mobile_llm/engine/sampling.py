@@ -22,7 +22,6 @@ from mobile_llm.errors import MobileLLMError
 if TYPE_CHECKING:
     from mobile_llm.text.schema import Constraint
 
-REPEAT_WINDOW = 64  # the last tokens, of the prompt too, that repeat_penalty looks at
 GREEDY_BELOW = 1e-6  # a temperature at which float32 logits leave no choice
 FIRST_TESTED = 6  # candidates put to a schema before the rest are
 CUTOFFS = (1e-3, 1e-6, 0.0)  # of the top probability: with all logits, only those above are ranked, if that is enough
@@ -56,10 +55,10 @@ class Sampler:
         self.largest_offset = np.float32(max([0, *options.logit_bias.values()]))
 
         self.window: deque[int] = deque()
-        self.repeats: NDArray[np.int8] | None = None  # [vocabulary]: how often each is in the window
-        if options.repeat_penalty != 1:
-            self.repeats = np.zeros(vocabulary, np.int8)
-            self.window.extend(prompt[-REPEAT_WINDOW:])
+        self.repeats: NDArray[np.int32] | None = None  # [vocabulary]: how often each is in the window
+        if options.repeat_penalty != 1 and options.repeat_last_n:
+            self.repeats = np.zeros(vocabulary, np.int32)
+            self.window.extend(prompt[-options.repeat_last_n :])
             np.add.at(self.repeats, list(self.window), 1)
 
     def choose(self, candidates: Candidates, all_logits: Callable[[], Floats]) -> int:
@@ -78,7 +77,7 @@ class Sampler:
         if self.repeats is not None:
             self.window.append(token)
             self.repeats[token] += 1
-            if len(self.window) > REPEAT_WINDOW:
+            if len(self.window) > self.options.repeat_last_n:
                 self.repeats[self.window.popleft()] -= 1
         if self.constraint and token not in self.end_tokens:
             self.constraint.advance(token)

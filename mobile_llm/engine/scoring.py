@@ -51,10 +51,8 @@ class Scoring(Iterator[Floats]):
                     if rows > self._done:
                         yield block[self._done - rows :]
                 return
-            except DeviceError:
-                if state.broken:
-                    raise
-                state.fail()
+            except DeviceError as error:
+                state.fail(error)
 
     def _score(self) -> Iterator[Floats]:
         state, start = self._machine.state, 0

@@ -1,8 +1,9 @@
 """Guesses the next tokens from earlier text, and decides how many guesses are worth a place in the next step."""
 
 import math
+import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import count
 from statistics import median
 
@@ -10,13 +11,16 @@ from mobile_llm.backends.base import FEW_TOKENS
 
 NGRAMS = (4, 2, 1)
 # How often a match of each length goes on for one more token, until the reply has shown otherwise. The length 0 stands
-# for a copy taken up again just after the place where it broke off.
+# for a copy that is expected to go on after an edited word.
 PRIOR = (0.5, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.8, 0.8, 0.85, 0.85, 0.9)
 LONGEST = len(PRIOR) - 1
 LEARNING_RATE = 0.4  # for the log-odds of one length
 SHARED_RATE = 0.5  # for those of all: a reply that has been copying will go on to
-EDIT_TOKENS = 6  # how far an edit may move the text
-LEAST_CHANCE = 0.3  # a guess that is less likely than this is not worth its logits' way to the host
+COPY = 3  # a match of this length is followed through an edit
+EDIT_TOKENS = 6  # the most that an edit may add or skip
+WORD_REST = re.compile(rb"[\w\xc3-\xdf]")  # a letter of an alphabet: those past ASCII take two bytes in UTF-8
+WORD_START = re.compile(rb" " + WORD_REST.pattern)
+LEAST_CHANCE = 0.2  # a guess that is less likely than this is not worth its logits' way to the host
 MARGIN = 1.1  # a draft must promise this gain
 EXTRA_TOKEN_COST = 0.15  # in steps, until measured
 AGEING_STEPS = 128  # one measurement of each cost is forgotten this often, so that a bad patch rules nothing out
@@ -68,9 +72,11 @@ def _longer(length: int) -> int:
 class Drafter:
     """Follows the place in the text that the reply seems to be copying. It learns from every token, drafted or not."""
 
-    def __init__(self, prompt: list[int], costs: Costs, end_tokens: Collection[int], *, replays: bool) -> None:
-        """With `replays`, a wrong guess costs a second step."""
-        self._tokens, self._costs, self._end_tokens, self._replays = list(prompt), costs, end_tokens, replays
+    def __init__(
+        self, prompt: list[int], costs: Costs, ends: Collection[int], spell: Callable[[int], bytes], *, replays: bool
+    ) -> None:
+        """The tokens of `ends` are never guessed. With `replays`, a wrong guess costs a second step."""
+        self._tokens, self._costs, self._ends, self._spell, self._replays = list(prompt), costs, ends, spell, replays
         self._index: dict[tuple[int, ...], int] = {}  # n-gram -> the position after its latest occurrence
         for n in NGRAMS:
             self._index.update(zip(zip(*(prompt[start:] for start in range(n)), strict=False), count(n)))
@@ -78,31 +84,26 @@ class Drafter:
         self._copying = 0.0  # added to them all
         self._source: int | None = None  # the position of the token expected next
         self._length = 0  # of the match that ends there
-        self._broken = (0, -EDIT_TOKENS)  # where the last long match broke off: in its source, and in the reply
+        self._edit_start = self._edit_tokens = 0  # where the copy broke off in its source, and the tokens since
 
     def push(self, token: int) -> None:
         tokens, source = self._tokens, self._source
         tokens.append(token)
-        hit = source is not None and tokens[source] == token
         if source is not None:
+            hit = tokens[source] == token
             surprise = hit - self._chance(self._length)
             self._odds[self._length] += LEARNING_RATE * surprise
             self._copying += SHARED_RATE * surprise
-            if hit:
-                self._source, self._length = source + 1, _longer(self._length)
-            elif self._length >= NGRAMS[0]:
-                self._broken = source, len(tokens)
-        if not hit:
-            self._source, self._length = None, 0
+            self._source, self._length = (source + 1, _longer(self._length)) if hit else self._past_edit(source, token)
         end = len(tokens)
         for n in NGRAMS:
             ngram = tuple(tokens[-n:])
-            found = self._index.get(ngram)
+            found = self._index.get(ngram, end)
             self._index[ngram] = end
-            if found is not None and found < end and n > self._length:
-                self._source, self._length = found, self._match_length(found)
-        if self._length < NGRAMS[0] - 1 and end - self._broken[1] < EDIT_TOKENS:
-            self._take_up(token)
+            if found < end and n > self._length:
+                length = self._match_length(found)
+                if self._source is None or self._length or length >= COPY:  # a stray word does not end an edit
+                    self._source, self._length = found, length
 
     def draft(self, most: int) -> list[int]:
         """Up to `most` tokens: as many as give the most tokens a second."""
@@ -114,7 +115,7 @@ class Drafter:
         for position in range(self._source, self._source + min(most, FEW_TOKENS - 1)):
             guess = tokens[position] if position < len(tokens) else guesses[position - len(tokens)]
             chance *= self._chance(length)
-            if chance < LEAST_CHANCE or guess in self._end_tokens:
+            if chance < LEAST_CHANCE or guess in self._ends:
                 break
             guesses.append(guess)
             length, expected = _longer(length), expected + chance
@@ -130,9 +131,20 @@ class Drafter:
         tokens, limit = self._tokens, min(position, LONGEST)
         return next((n for n in range(limit) if tokens[position - 1 - n] != tokens[-1 - n]), limit)
 
-    def _take_up(self, token: int) -> None:
-        """After a corrected word, the copy most likely goes on from where it left off."""
-        start = self._broken[0]
-        near = self._tokens[start : min(start + EDIT_TOKENS, len(self._tokens) - 1)]
+    def _past_edit(self, source: int, token: int) -> tuple[int | None, int]:
+        """Where a copy goes on that has `token` in place of the one at `source`, and the length that it counts as."""
+        if self._length >= COPY:
+            self._edit_start, self._edit_tokens = source, 0
+        elif self._length or self._edit_tokens >= EDIT_TOKENS:
+            return None, 0
+        self._edit_tokens += 1
+        near = self._tokens[self._edit_start : min(source + EDIT_TOKENS, len(self._tokens) - 1)]
         if token in near:
-            self._source, self._length = start + near.index(token) + 1, 0
+            return self._edit_start + near.index(token) + 1, COPY
+        # A word takes the place of a whole word, which may be several tokens if it was misspelt.
+        spelling, stop = self._spell(token), self._edit_start + len(near)
+        if WORD_START.match(spelling) or (self._length and WORD_REST.match(spelling)):
+            source += 1
+        while source < stop and WORD_REST.match(self._spell(self._tokens[source])):
+            source += 1
+        return source, 0

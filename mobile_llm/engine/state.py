@@ -7,6 +7,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from mobile_llm.backends import ops
 from mobile_llm.backends.base import FEW_TOKENS, Backend, KVType, Snapshot
 from mobile_llm.backends.ops import Floats
+from mobile_llm.errors import DeviceError, MobileLLMError
 
 MAX_CHECKPOINTS = 4
 CHECKPOINT_BYTES = 128 << 20  # for all but the newest
@@ -34,7 +35,7 @@ class State:
         self.checkpoints: list[Snapshot] = []  # by position
         self.undo: Snapshot | None = None  # a recurrent model's checkpoint from before a draft
         self.torn = False
-        self.broken = False  # the backend has failed, and is yet to be replaced
+        self.failure: str | None = None  # why the backend has failed, until it is replaced
 
     @property
     def forgets(self) -> bool:
@@ -83,9 +84,12 @@ class State:
 
     def seek(self, position: int) -> None:
         """Go to `position`, or as close before it as is possible. Every run of submissions begins with this."""
-        if self.broken:
-            self.backend = self._open_backend(failed=self.backend)
-            self.broken = False
+        if self.failure:
+            try:
+                self.backend = self._open_backend(failed=self.backend)
+            except MobileLLMError as refusal:
+                raise MobileLLMError(f"The device failed: {self.failure}. {refusal}") from refusal
+            self.failure = None
         backend = self.backend
         self.forget(position)
         position = len(self.tokens)
@@ -118,10 +122,10 @@ class State:
         self.checkpoints = checkpoints
         self.torn = False
 
-    def fail(self) -> None:
-        """After a DeviceError. The next `seek` opens the next path."""
+    def fail(self, error: DeviceError) -> None:
+        """The next `seek` opens the next path."""
         self.forget(0)
-        self.broken = True
+        self.failure = str(error).partition("\n")[0].rstrip(".") or "no cause was given"
 
     def close(self) -> None:
         self.forget(0)

@@ -14,8 +14,8 @@ from mobile_llm.backends.numpy_backend import NumpyBackend
 from mobile_llm.cli import bench_report
 from mobile_llm.cli.main import execute
 from mobile_llm.device import cpu, ram
-from mobile_llm.engine import benchmark, benchmark_kernels, benchmark_peer
-from mobile_llm.engine.benchmark import Round, Workload
+from mobile_llm.engine.benchmark import kernels, llama_bench, speed
+from mobile_llm.engine.benchmark.speed import Round, Workload
 from mobile_llm.models import shapes
 from mobile_llm.weights.gguf_file import GGUFFile
 
@@ -42,7 +42,7 @@ print(json.dumps(tests))
 def small(monkeypatch, tmp_path):
     monkeypatch.setitem(shapes.SHAPES, "1B", shapes.Shape(2, 64, 128, 2, 1, 320, True, 1024, 10000.0))
     monkeypatch.setattr(bandwidth, "probe_bytes", lambda: 2 << 20)
-    monkeypatch.setattr(benchmark_peer, "cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setattr(llama_bench, "cache_dir", lambda: tmp_path / "cache")
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_both_phases_begin_at_the_depth_and_decode_takes_one_token_a_step(archit
 
     monkeypatch.setattr(NumpyBackend, "submit", recorded)
     workload = Workload(80, 24, depth)
-    with benchmark.Bench(lambda: LLM(path, device="numpy", context=workload.context), workload) as bench:
+    with speed.Bench(lambda: LLM(path, device="numpy", context=workload.context), workload) as bench:
         for _ in range(2):
             bench.prefill(Recording())
             assert [position for each in submitted for position in each] == list(range(depth, depth + 80))
@@ -110,7 +110,7 @@ def test_the_settings_file_neither_paces_nor_shortens_a_run(bench, tmp_path, mon
 
 def test_figures_are_medians():
     rounds = [Round(2.0, 4.0, 10e9), Round(1.0, 1.0, 40e9), Round(4.0, 2.0, 20e9)]
-    figures = benchmark.figures(rounds, Workload(512, 100, 0), 300_000_000)
+    figures = speed.figures(rounds, Workload(512, 100, 0), 300_000_000)
     assert figures["prefill"] == {"median": 256, "min": 128, "max": 512, "runs": [256, 512, 128]}
     assert (figures["decode"]["median"], figures["first_token_seconds"]["median"]) == (50, 2)
     assert (figures["gb_per_s"], figures["share_of_bandwidth"]) == (15, 0.75)
@@ -122,14 +122,14 @@ def test_a_token_reads_the_whole_file_but_for_an_untied_embedding(shape, table_i
     table = file.tensors["token_embd.weight"]
     whole = sum(tensor.nbytes for tensor in file.tensors.values())
     expected = whole - table.nbytes * (not table_is_read) + table.row_bytes
-    assert benchmark.weight_bytes(models.load(file).plan) == expected
+    assert speed.weight_bytes(models.load(file).plan) == expected
 
 
 def test_the_live_cache_is_counted_at_its_mean_length():
     plan = models.load(shapes.RandomFile("8B", layers=2, vocabulary=1024)).plan
     values = 2 * 2 * 8 * 128 * 1003  # layers, K and V, heads, their size, and the middle of 1001..1005 tokens
-    assert benchmark.state_bytes(plan, "f16", Workload(512, 5, 1000)) == 2 * values
-    assert benchmark.state_bytes(plan, "q8_0", Workload(512, 5, 1000)) == values * 34 // 32
+    assert speed.state_bytes(plan, "f16", Workload(512, 5, 1000)) == 2 * values
+    assert speed.state_bytes(plan, "q8_0", Workload(512, 5, 1000)) == values * 34 // 32
 
 
 def test_a_window_bounds_the_live_cache(tmp_path):
@@ -137,14 +137,14 @@ def test_a_window_bounds_the_live_cache(tmp_path):
         plan = models.load(file).plan
     caches = {op.cache for op in plan.ops if hasattr(op, "cache")}
     growth = sum(4 * cache.kv_heads * cache.head_size for cache in caches if not cache.window)
-    near, far = (benchmark.state_bytes(plan, "f16", Workload(1, 1, depth)) for depth in (200, 201))
+    near, far = (speed.state_bytes(plan, "f16", Workload(1, 1, depth)) for depth in (200, 201))
     assert any(cache.window for cache in caches)
     assert far - near == growth
 
 
 def test_the_profile_has_every_launch_and_takes_off_the_empty_submission(monkeypatch):
     need("clang")
-    bench = benchmark.Bench(lambda: LLM(shapes.RandomFile("1B"), device="cpu", context=64), Workload(20, 6, 3))
+    bench = speed.Bench(lambda: LLM(shapes.RandomFile("1B"), device="cpu", context=64), Workload(20, 6, 3))
     tier = bench.llm.backend.program.tiers[1]
     names = [launch.kernel.name for launch in tier.body + tier.head]
 
@@ -153,8 +153,8 @@ def test_the_profile_has_every_launch_and_takes_off_the_empty_submission(monkeyp
         bandwidth.run_seconds(runner, table)
         return 100 + len(table) - 1
 
-    monkeypatch.setattr(benchmark_kernels, "run_seconds", seconds)
-    found = benchmark_kernels.profile(bench)
+    monkeypatch.setattr(kernels, "run_seconds", seconds)
+    found = kernels.profile(bench)
     assert {each["name"]: (each["launches"], each["seconds"]) for each in found["decode"]["kernels"]} == {
         name: (names.count(name), names.count(name)) for name in names
     }
@@ -211,9 +211,9 @@ def test_runs_alternate_and_a_tight_memory_holds_one_model(available, held, benc
 
     note(NumpyBackend, "__init__", "load")
     note(NumpyBackend, "close", "free")
-    note(benchmark.Bench, "round", "ours")
-    note(benchmark_peer.Peer, "tune", "tune")
-    note(benchmark_peer.Peer, "speeds", "theirs")
+    note(speed.Bench, "round", "ours")
+    note(llama_bench.Peer, "tune", "tune")
+    note(llama_bench.Peer, "speeds", "theirs")
     bench("1B", *NUMPY, "--compare", peer)
     apart = "load free tune" + " load ours free theirs" * 2
     assert " ".join(events) == ("load tune ours theirs ours theirs free" if held else apart)
@@ -235,7 +235,7 @@ def test_a_llama_bench_that_misbehaves_is_named_and_leaves_no_file(source, messa
 
 
 def test_a_full_disk_is_found_before_writing(bench, program, monkeypatch):
-    monkeypatch.setattr(benchmark_peer, "SPARE_BYTES", 1 << 60)
+    monkeypatch.setattr(llama_bench, "SPARE_BYTES", 1 << 60)
     assert "Free some space" in bench("1B", *NUMPY, "--compare", program("llama-bench", LLAMA_BENCH), status=1)
 
 

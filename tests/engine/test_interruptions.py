@@ -32,6 +32,16 @@ def test_a_lost_device_does_not_change_the_reply(open_tiny, architecture):
         assert llm.opened == opened + 1
 
 
+def test_with_no_path_left_the_error_has_the_device_s_own_words(open_tiny, monkeypatch):
+    def lost(*_):
+        raise DeviceError("clFinish failed: OUT_OF_RESOURCES")
+
+    with LLM(open_tiny().path, device="numpy") as llm:
+        monkeypatch.setattr(llm.backend, "candidates", lost)
+        with pytest.raises(MobileLLMError, match="OUT_OF_RESOURCES"):
+            llm.generate([1]).read()
+
+
 def test_a_lost_device_does_not_change_the_logits(open_tiny):
     llm, ids = open_tiny(), list(range(70))
     expected = llm.logits(ids)

@@ -7,13 +7,13 @@ import pytest
 
 from mobile_llm import MobileLLMError
 from mobile_llm.backends.base import Candidates
-from mobile_llm.engine.options import Options
+from mobile_llm.engine.options import Options, recommended
 from mobile_llm.engine.sampling import Sampler, log_probabilities
 
 
 def reference(logits, options, prompt=(), reply=(), allowed=None):
     """[(token, probability)], likeliest first: the definitions, one token at a time."""
-    values, counts, recent = {}, Counter(reply), set([*prompt, *reply][-64:])
+    values, counts, recent = {}, Counter(reply), set([*prompt, *reply][::-1][: options.repeat_last_n])
     for token, value in enumerate(logits.tolist()):
         if token in recent:
             value = value / options.repeat_penalty if value > 0 else value * options.repeat_penalty
@@ -64,6 +64,7 @@ def test_each_draw_falls_where_the_reference_puts_it(seed):
             top_p=pick([1, 1, 0.95, 0.5, 0]),
             min_p=pick([0, 0, 0.05, 1e-4]),
             repeat_penalty=pick([1, 1, 2, 0.5]),  # all exact in float32, so that ties are ties in the reference too
+            repeat_last_n=pick([64, 64, 0, 5, 10**6]),
             presence_penalty=pick([0, 0, 1.5, -2]),
             frequency_penalty=pick([0, 0, 0.5, -0.25]),
             logit_bias=pick([{}, {}, {3: 9.0, 5: -math.inf}, {7: -4}]),
@@ -142,3 +143,11 @@ def test_log_probabilities():
     assert math.exp(logprob) == pytest.approx(0.05)
     assert [token for token, _ in top] == [1, 2, 3]
     assert np.exp([value for _, value in top]) == pytest.approx([0.3, 0.3, 0.25])
+
+
+@pytest.mark.parametrize("last_n, penalised", [(0, False), (64, False), (-1, True)])
+def test_the_file_says_how_far_back_repeats_are_penalised(last_n, penalised):
+    metadata = {"general.sampling.penalty_repeat": 2.0, "general.sampling.penalty_last_n": last_n}
+    sampler = Sampler(Options(**recommended(metadata), temperature=0), [0] * 256 + [2] * 64, 3)
+    logits = np.array([3, 2, 1], np.float32)
+    assert sampler.choose(Candidates(np.arange(3, dtype=np.int32), logits), logits.view) == int(penalised)

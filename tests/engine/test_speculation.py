@@ -15,9 +15,9 @@ def costs_of(extra_token):
     return costs
 
 
-def steps_for(prompt, reply, costs):
+def steps_for(prompt, reply, costs, spell=lambda token: b" word"):
     """The sizes of the steps that write `reply`."""
-    drafter, sizes, done = Drafter(prompt, costs, (), replays=False), [], 1
+    drafter, sizes, done = Drafter(prompt, costs, (), spell, replays=False), [], 1
     drafter.push(reply[0])
     while done < len(reply):
         draft = drafter.draft(len(reply) - done - 1)
@@ -34,6 +34,12 @@ def test_a_copy_with_corrections_takes_few_steps():
     text = [token if token % 2 else token % 10 for token in range(400)]  # with common words
     corrected = [1000 + token if index % 25 == 24 else token for index, token in enumerate(text)]
     assert len(steps_for(text, corrected, costs_of(0.1))) < len(text) / 4
+
+
+def test_a_misspelt_word_costs_one_step_however_many_tokens_it_took():
+    text, words = list(range(300)), lambda token: b"rest" if token >= 2000 else b" word"
+    misspelt = [part for token in text for part in ([1000 + token, 2000, 2001] if token % 6 == 5 else [token])]
+    assert len(steps_for(misspelt, text, costs_of(0.1), words)) <= len(text) // 6 + 6
 
 
 def test_nothing_is_drafted_where_it_costs_as_much_as_it_saves():

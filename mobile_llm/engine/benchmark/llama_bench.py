@@ -11,7 +11,7 @@ from typing import Any
 
 from mobile_llm.backends.base import KVType
 from mobile_llm.device.cpu import usable_cores
-from mobile_llm.engine.benchmark import Workload, summary
+from mobile_llm.engine.benchmark.speed import Workload, summary
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.models.shapes import RandomFile
 from mobile_llm.storage import cache_dir

@@ -15,7 +15,7 @@ from mobile_llm.backends.bandwidth import run_seconds
 from mobile_llm.backends.kernel_backend import KernelBackend
 from mobile_llm.backends.program import Buffer, Groups, Launch
 from mobile_llm.backends.runner import Runner
-from mobile_llm.engine.benchmark import Bench
+from mobile_llm.engine.benchmark.speed import Bench
 
 DECODE_STEPS = 16
 EMPTY_SUBMISSIONS = 15

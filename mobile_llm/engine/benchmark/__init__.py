@@ -1,0 +1,1 @@
+"""What `mobile-llm bench` measures."""
