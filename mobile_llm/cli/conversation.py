@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from mobile_llm.cli import options, terminal
 from mobile_llm.cli.reply_view import ENDINGS, ReplyView, ctrl_c_cancels
 from mobile_llm.engine import chats
-from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
     from mobile_llm.engine.reply import Reply
@@ -79,9 +78,9 @@ class Conversation:
 
     def switch_model(self, model: str) -> None:
         """Two models seldom fit together, so the old one is closed first, and opened again if the new one fails."""
-        from mobile_llm.weights import store
+        from mobile_llm.engine import supported
 
-        store.resolve(model, terminal.progress)
+        supported.fetch(model, terminal.progress)
         self.save_state()
         self.llm.close()
         try:
@@ -125,13 +124,7 @@ class Conversation:
     def save(self) -> None:
         """Write the transcript. If that fails the turns stay in memory, and the next call writes them all."""
         self.unsaved, chat_id = True, self.chat.id
-        try:
-            chats.save(self.chat)
-        except MobileLLMError:
-            from mobile_llm.engine import saved
-
-            saved.remove(chat_id)  # it can be rebuilt, and may be what fills the disk
-            chats.save(self.chat)
+        chats.save(self.chat)
         self.unsaved = False
         if self.chat.id != chat_id:
             self.view.note(f"This chat was changed elsewhere. Both are kept; this one is now {self.chat.id}.")

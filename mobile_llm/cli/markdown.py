@@ -4,17 +4,34 @@ A parser of whole documents would read and redraw a block at each token. Here a 
 characters, and only an open `*` or backtick keeps a short stretch unsettled. What is not understood stays as written.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 
-from mobile_llm.cli.rows import BOLD, CYAN, DIM, ITALIC, Paragraph, Row, cells, screen_width, styled
+from mobile_llm.cli.rows import (
+    BOLD,
+    CYAN,
+    DIM,
+    ITALIC,
+    Paragraph,
+    Row,
+    cell_width,
+    cells,
+    painted,
+    screen_width,
+    styled,
+    wrap,
+)
 from mobile_llm.cli.terminal import clean
 
 LOOKAHEAD = 160  # the most characters that wait for a line's kind, or for a span to close
 UNDECIDED = re.compile(r"[\s\d#>*+_|:.)`~-]*|\s*(```|~~~).*")
 FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([^`]*)")
 MAYBE_FENCE = re.compile(r"\s*(`+|~+)?\s*")
-RULE = re.compile(r" {0,3}([-*_])( *\1){2,} *|(?=.*---)(?=.*\|)[ |:-]+")  # the second is under a table's head
+RULE = re.compile(r" {0,3}([-*_])( *\1){2,} *|(?=.*--)(?=.*\|)[ |:-]+")  # the second is under a table's head
+TABLE_LOOKAHEAD = 4 * LOOKAHEAD  # a table's row is shown once it is whole
+CELL = re.compile(r"((?:\\.|`[^`]*`|[^|])*+)\|")
+NARROWEST_COLUMN, WIDEST_COLUMN = 5, 30
 MARKER = re.compile(
     r"(?P<indent> *)(?:(?P<heading>#{1,6} +)|(?P<bullet>[-*+] +)|(?P<number>\d{1,4}[.)] )|(?P<quote>> ))?"
 )
@@ -55,6 +72,23 @@ def settled_length(text: str) -> int:
     if cut := CUT.match(text, position, end):
         return cut.end()
     return end if end > LOOKAHEAD else 0
+
+
+def table_rows(line: str, style: str) -> list[Row]:
+    """A table's row, or nothing if it is none or cannot fit. Later rows are not known yet, so columns are equal."""
+    line = line.strip()
+    texts = CELL.findall(f"{line[1:].removesuffix('|')}|") if line.startswith("|") else []
+    width = min((screen_width() + 1) // max(len(texts), 1) - 1, WIDEST_COLUMN)
+    if len(texts) < 2 or width < NARROWEST_COLUMN:
+        return []
+    columns = [wrap(inline(text.strip().replace("\\|", "|"), style), width) for text in texts]
+    rows = []
+    for *parts, last in itertools.zip_longest(*columns, fillvalue=cells("")):
+        row: Row = []
+        for part in parts:
+            row += part + cells(" " * (width - sum(cell_width(each) for each, _ in part))) + cells("│", DIM)
+        rows.append(row + last)
+    return rows
 
 
 class MarkdownStream:
@@ -98,6 +132,8 @@ class MarkdownStream:
         line = self.pending.expandtabs(4)
         if not ended and len(line) < LOOKAHEAD and UNDECIDED.fullmatch(line):
             return False
+        if not ended and len(line) < TABLE_LOOKAHEAD and line.lstrip().startswith("|"):
+            return False
         self.pending = ""
         if not line.strip():
             self.gap = self.gap or (ended and self.started)
@@ -110,6 +146,9 @@ class MarkdownStream:
             return False
         if ended and RULE.fullmatch(line):
             self.rule()
+            return False
+        if ended and (rows := table_rows(line, self.base_style)):
+            self.write("".join(painted(row) + "\n" for row in rows))
             return False
         found = MARKER.match(line)
         assert found

@@ -88,21 +88,23 @@ def answer(model: str, prompt: str, settings: Mapping[str, Any], flags: Mapping[
             terminal.echo_json({"model": llm.name} | batch.outcome(reply))
         else:
             view.stream(reply)
-    if ending := ENDINGS.get(reply.finish_reason or ""):
+    ending = ENDINGS.get(reply.finish_reason or "")
+    if ending and flags["schema"]:
+        raise MobileLLMError(f"The JSON is not complete. {ending}")
+    asked_for = reply.finish_reason == "length" and options.on_command_line(click.get_current_context(), "max_tokens")
+    if ending and not asked_for:
         view.note(ending)
-    if flags["schema"] and ending:
-        raise MobileLLMError("The JSON is not complete.")
     return int(reply.finish_reason == "battery")
 
 
 def answer_batch(model: str, settings: Mapping[str, Any], flags: Mapping[str, Any]) -> int:
-    from mobile_llm.weights import store
+    from mobile_llm.engine import supported
 
     source, output = flags["prompts"], flags["output"]
     prompts = batch.parse_prompts(inputs.read_text(source, inputs.MAX_CORPUS_BYTES), str(source))
     if output.exists() and output.samefile(source):
         raise MobileLLMError(f"{output} is the file of prompts. Name another --output.")
-    path = store.resolve(model, terminal.progress)
+    path = supported.fetch(model, terminal.progress)
     job = {**settings, "model": [path.name, path.stat().st_size]}
     with contextlib.closing(batch.ReplyFile(output, job)) as replies:
         if stale := len(replies.done - {prompt.key for prompt in prompts}):

@@ -192,7 +192,9 @@ def answer(llm: "LLM", prompt: Prompt, replies: ReplyFile, settings: Mapping[str
         except MobileLLMError as error:
             llm.notify(f"Line {prompt.line} is not answered: {error}")
             return True
-        reply.read()
+        for _ in reply:
+            if while_charging and llm.governor.readings().plugged is False:
+                llm.governor.wait_until_charging()
         if reply.finish_reason != "battery":
             replies.add(prompt, reply)
             return while_charging or not llm.governor.low_battery

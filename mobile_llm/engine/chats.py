@@ -5,11 +5,13 @@ keys, such as "reasoning_content"; they are kept.
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,6 +25,7 @@ FORMAT = 1
 ID = re.compile(r"\w[\w-]{0,63}")
 DRAFT = re.compile(r"\.\w{8}\.tmp")  # what a kill in the middle of a save leaves
 ROLES = ("system", "user", "assistant", "tool")
+RESERVE_BYTES = 1 << 20  # of the disk are held back for chats, and given up when it fills
 
 
 def new_id() -> str:
@@ -82,12 +85,34 @@ def save(chat: Chat) -> None:
             path = path_of(chat_id)
             if path.exists() and digest(path.read_bytes()) not in (chat.revision, digest(data)):
                 chat_id = new_id()
-            with replacing(path_of(chat_id)) as file:
-                file.write(data)
+            write_making_room(path_of(chat_id), data)
             chat.id, chat.revision = chat_id, digest(data)
             os.fsync(directory)  # the new name must outlive a flat battery too
     except OSError as error:
         raise MobileLLMError(f"The chat is not saved: {error.strerror}. Make room in {folder()}.") from None
+
+
+def write_making_room(path: Path, data: bytes) -> None:
+    """On a full disk the reserve goes, and the models' saved states, which can be rebuilt."""
+
+    def write(target: Path, content: bytes) -> None:
+        with replacing(target) as file:
+            file.write(content)
+
+    reserve = data_dir() / "reserve"
+    try:
+        write(path, data)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        from mobile_llm.engine import saved
+
+        reserve.unlink(missing_ok=True)
+        saved.remove_all()
+        write(path, data)
+    if not reserve.exists() and shutil.disk_usage(path.parent).free > 8 * RESERVE_BYTES:
+        with contextlib.suppress(OSError):
+            write(reserve, os.urandom(RESERVE_BYTES))  # zeros might be compressed away
 
 
 def load(chat_id: str) -> Chat:

@@ -92,6 +92,11 @@ def remove(name: str) -> None:
         path_of(name).unlink()
 
 
+def remove_all() -> None:
+    wait()
+    shutil.rmtree(path_of("").parent, ignore_errors=True)
+
+
 def _write(path: Path, key: bytes, saved: Saved) -> None:
     shapes = [(each.position, [array.shape for array in each.arrays]) for each in saved.snapshots]
     header = json.dumps({"tokens": saved.tokens, "cut": saved.cut, "snapshots": shapes}).encode()

@@ -111,7 +111,10 @@ class Governor:
             finally:
                 self.paused = False
             blind = readings.temperature is None and readings.thermal_status is None
-            self.notify("The temperature is no longer known. Resuming." if blind else "Cooler now. Resuming.")
+            if self.policy.stuck is not None:
+                self.notify(f"The sensor seems stuck at {self.policy.stuck:.1f}°C. Resuming until it moves.")
+            else:
+                self.notify("The temperature is no longer known. Resuming." if blind else "Cooler now. Resuming.")
         if not self.low_battery and (reason := self.limits.flat(readings)):
             self.low_battery = True
             self.notify(f"{reason}: stopping after this sentence. Plug in, or lower --min-battery.")

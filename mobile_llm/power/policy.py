@@ -1,7 +1,7 @@
 """The governor's decisions: a function of readings and times alone. Nothing here sleeps, reads a sensor or prints."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.heat_model import HeatModel
@@ -16,6 +16,7 @@ RESUME_BELOW = 3.0
 SKIN_ABOVE_BATTERY = 3.0  # assumed, where only the skin can be read
 DEGREES_PER_HEADROOM = 30.0  # Android's own scale
 SEVERE_HOLD = 60.0  # seconds that a pause outlasts the severe status, unless the status falls to light
+STUCK_SECONDS = 900.0  # of a pause with the very same temperature: a resting phone cools by degrees in that time
 
 MIN_DUTY = 0.1  # the duty is the share of the time spent working
 BURST_SECONDS = 5.0  # of work that is never slowed, so that a warm phone still gives a short reply at once
@@ -85,6 +86,8 @@ class Policy:
         self.blind_steering = blind_steering
         self.duty = 1.0
         self.cooling = False
+        self.stuck: float | None = None  # a temperature that is not believed
+        self.unchanged: tuple[float | None, float] = (None, 0.0)  # the temperature in a pause, and since when
         self.severe_until = -math.inf
         self.model: HeatModel | None = None
         self.steered = -math.inf  # when the duty was last decided
@@ -97,8 +100,22 @@ class Policy:
     def slowing(self) -> bool:
         return self.duty < 1 and not self.burst
 
+    def believed(self, readings: Readings) -> Readings:
+        """Without the temperature while it is stuck. Should work then heat the phone, it moves and counts again."""
+        if self.stuck is None or readings.temperature != self.stuck:
+            return readings
+        skin = None if readings.battery_temp is None else readings.skin_temp
+        return replace(readings, battery_temp=None, skin_temp=skin)
+
     def too_hot(self, readings: Readings, now: float) -> str | None:
         """Why work must pause, if it must. A pause ends well below where it began, so it does not flap."""
+        if readings.temperature not in (None, self.stuck):
+            self.stuck = None
+        if not self.cooling or readings.temperature != self.unchanged[0]:
+            self.unchanged = readings.temperature, now
+        elif now - self.unchanged[1] >= STUCK_SECONDS:
+            self.stuck = readings.temperature
+        readings = self.believed(readings)
         temp, status = battery_temp(readings), readings.thermal_status or 0
         resume = self.limits.max_temp - RESUME_BELOW
         self.cooling = temp is not None and (temp >= self.limits.max_temp or (self.cooling and temp > resume))
@@ -116,7 +133,7 @@ class Policy:
     def rest(self, readings: Readings, now: float, tokens: int, seconds: float) -> float:
         """How long to rest after `seconds` of work that ended at `now` and gave `tokens` (none in prefill)."""
         if self.limits.max_headroom:
-            self.steer(readings, now, tokens, seconds)
+            self.steer(self.believed(readings), now, tokens, seconds)
         # Time lost since the last rest was due (an oversleep, a slow reader) counts as rest, up to a point.
         start = now - seconds - 0.05
         if start > self.work_due + 1:  # idle time earns the burst back

@@ -96,12 +96,18 @@ def test_a_low_battery_stops_the_run_and_a_cut_reply_is_not_kept(command, monkey
     assert texts() == ["A", second.upper(), "C"]
 
 
-def test_while_charging_waits_for_the_charger(command, monkeypatch):
-    write("a")
-    plugged = iter([False])
-    battery(command, monkeypatch, lambda llm: Readings(battery_percent=50, plugged=next(plugged, True)))
-    assert "Waiting for the charger" in command(*BATCH, "--while-charging").err
-    assert texts() == ["A"]
+@pytest.mark.parametrize("unplugged_at", [0, 3])
+def test_while_charging_waits_for_the_charger_in_mid_reply_too(command, monkeypatch, unplugged_at):
+    waited_at = []
+
+    def reading(llm):
+        llm.notify = lambda text: waited_at.append(len(llm.backend.submissions))
+        return Readings(plugged=bool(waited_at) or len(llm.backend.submissions) < unplugged_at)
+
+    write("abcdefgh")
+    battery(command, monkeypatch, reading)
+    command(*BATCH, "--while-charging", "--no-speculate")
+    assert (texts(), waited_at) == (["ABCDEFGH"], [unplugged_at])
 
 
 @pytest.mark.parametrize("has_locks", [True, False])

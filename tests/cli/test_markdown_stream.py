@@ -1,4 +1,5 @@
 import random
+import re
 
 import pyte
 import pytest
@@ -21,8 +22,9 @@ Use **fresh, cold water that has not been boiled before**, and *never* let `temp
 def brew(*args, **kwargs):
     return "# 1"
 ```
-| a | b |
-|---|---|
+| a | b | c |
+|---|---|---|
+| **好** tea | `x|y` | a cell that must wrap |
 Done: 5 * 3, and *one star."""
 
 SCREEN = """\
@@ -44,8 +46,10 @@ boiled before, and never let temp > 95.
 def brew(*args, **kwargs):
     return "# 1"
 ───────────────────────────────────────
-| a | b |
+a           │b           │c
 ───────────────────────────────────────
+好 tea      │x|y         │a cell that
+            │            │must wrap
 Done: 5 * 3, and *one star."""
 
 
@@ -115,7 +119,8 @@ def test_no_word_is_lost_or_doubled_in_random_markdown():
     marks = ["*", "**", "`", " ", " ", " ", "\n", "- ", "> ", "# ", "```", "\t", "|"]
     for _ in range(150):
         text = "".join(chance.choice([*marks, *["abc", "de", "fghijklm", "好"] * 3]) for _ in range(60))
-        assert [*filter(str.isalpha, shown(text, chance.randint(1, 6)))] == [*filter(str.isalpha, text)], text
+        order = sorted if re.search(r"^\s*\|", text, re.MULTILINE) else list  # a table's cells wrap side by side
+        assert order(filter(str.isalpha, shown(text, chance.randint(1, 6)))) == order(filter(str.isalpha, text)), text
 
 
 @pytest.mark.parametrize("unit", ["word ", "x", "*a ", "`", "**bold** ", "好", "1", " ", "- ", "a\u0301", "\u0301"])

@@ -43,9 +43,11 @@ def test_escape_sequences_are_dropped_but_json_keeps_them(command):
     assert json.loads(printed)["text"] == reply
 
 
-def test_a_cut_reply_is_said_to_be(command):
+def test_a_cut_reply_is_said_to_be_unless_the_command_asked_for_it(command):
     command.replies = ["abcdef"]
-    status, out, err = command(*RUN, "x", "-n", 3)
+    assert command(*RUN, "x", "-n", 3) == (0, "abc\n", "")
+    configure("max_tokens = 3")
+    status, out, err = command(*RUN, "x")
     assert (status, out) == (0, "abc\n") and "token limit" in err
 
 

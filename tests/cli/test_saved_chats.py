@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from mobile_llm.engine import chats
+from mobile_llm.engine import chats, saved
 from mobile_llm.errors import MobileLLMError
 
 FORMAT_1 = """{
@@ -66,6 +66,33 @@ def test_writers_of_one_transcript_all_keep_their_turns():
         thread.join()
     found = sorted([each["content"] for each in chats.load(summary.id).messages] for summary in chats.recent())
     assert found == [["start", "ok", f"{name}.0", f"{name}.1", f"{name}.2"] for name in range(6)]
+
+
+@pytest.fixture(autouse=True)
+def private_cache(private_folders, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("spent", [False, True])
+def test_a_disk_that_fills_gives_up_the_reserve_and_the_saved_states(monkeypatch, tmp_path, spent):
+    def used():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+
+    def fsync(_):
+        if used() > capacity:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    chat = chat_of("one")
+    chats.save(chat)
+    if spent:
+        saved.path_of("other").parent.mkdir(parents=True)
+        (chats.folder().parent / "reserve").rename(saved.path_of("other"))
+    capacity = used()
+    monkeypatch.setattr(os, "fsync", fsync)
+    for _ in range(3):
+        chat.messages.append({"role": "user", "content": "x" * 100_000})
+        chats.save(chat)
+    assert chats.load(chat.id).messages == chat.messages
 
 
 def test_a_full_disk_leaves_the_old_file(monkeypatch):

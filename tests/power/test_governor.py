@@ -77,6 +77,14 @@ def test_a_pause_ends_when_the_sensor_falls_silent():
     assert "no longer known" in bench.notices[-1]
 
 
+def test_a_stuck_sensor_is_passed_over_until_it_moves():
+    bench = Bench(lambda now: Readings(battery_temp=46 if now < 1000 else 47 - now / 1000 % 1 if now < 2500 else 30))
+    times = bench.run(2600)
+    assert sum(time < 1000 for time in times) == pytest.approx(1000, abs=10)  # at full speed from 900 s on
+    assert not any(time < 900 or 1001 < time < 2500 for time in times)
+    assert "stuck at 46.0" in bench.notices[1] and "Cooler" in bench.notices[3]
+
+
 @pytest.mark.parametrize(
     ("options", "values", "reason"),
     [

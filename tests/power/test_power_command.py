@@ -86,5 +86,5 @@ def test_tokens_are_unhindered(termux, model, expected, behave):
     behave(termux)
     reply, notices = finish(start(model))
     assert (reply["text"], reply["finish_reason"]) == (expected, "length")
-    assert len(notices.splitlines()) == 1  # that the reply reached its token limit
+    assert not notices
     assert termux.calls()
