@@ -53,12 +53,12 @@ def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]
     """What `LLM` would ask for with these flags."""
     from mobile_llm import models
     from mobile_llm.backends.choose.choice import Request
+    from mobile_llm.engine import supported
     from mobile_llm.engine.llm import DEFAULT_CONTEXT
     from mobile_llm.models.shapes import RandomFile
-    from mobile_llm.weights import store
     from mobile_llm.weights.gguf_file import GGUFFile
 
-    with GGUFFile(store.resolve(model, terminal.progress)) if model else RandomFile("360M") as file:
+    with GGUFFile(supported.fetch(model, terminal.progress)) if model else RandomFile("360M") as file:
         loaded = models.load(file, flags["context"])
         defaults: Report = {"device": "auto", "kernels": None, "kv": "f16"}
         defaults["context"] = min(DEFAULT_CONTEXT, loaded.short_context)

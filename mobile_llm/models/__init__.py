@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mobile_llm.backends.ops import Plan
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.models import architectures, rope
-from mobile_llm.models.source import Source
+from mobile_llm.models.source import ANOTHER_FILE, ANOTHER_MODEL, Source
 from mobile_llm.weights.gguf_file import GGUFFile
 
 ARCHITECTURES = tuple(module.name for module in pkgutil.iter_modules(architectures.__path__))
@@ -21,14 +21,26 @@ class Model:
     short_context: int  # a longer context needs another plan, which is a little worse on short texts (LongRoPE)
 
 
-def load(file: GGUFFile, context: int | None = None) -> Model:
-    """Check the file and plan for `context` tokens, by default `short_context`. No matrix is read."""
+def architecture_of(file: GGUFFile) -> str:
+    """Refuses the kinds of model that cannot run. It needs only the metadata."""
     name = file.get("general.architecture", str)
     if name not in ARCHITECTURES:
         raise MobileLLMError(
             f"{file.path} has the architecture {name[:80]!r}, which is not supported.\n"
             f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
         )
+    if file.get(f"{name}.expert_count", int, 0):
+        raise MobileLLMError(f"{file.path} is a mixture of experts, which is not supported. Use a dense model.")
+    if not file.get(f"{name}.attention.causal", bool, True):
+        raise MobileLLMError(f"{file.path} is an encoder, which cannot generate text. {ANOTHER_MODEL}")
+    if "prism.hadamard.version" in file.metadata:
+        raise MobileLLMError(f"{file.path} has Hadamard-rotated weights, which are not supported. {ANOTHER_FILE}")
+    return name
+
+
+def load(file: GGUFFile, context: int | None = None) -> Model:
+    """Check the file and plan for `context` tokens, by default `short_context`. No matrix is read."""
+    name = architecture_of(file)
     source = Source(file, name, context)
     plan = importlib.import_module(f"{architectures.__name__}.{name}").build(source)
     source.check_all_used()

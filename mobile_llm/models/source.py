@@ -66,13 +66,6 @@ class Source(Tensors):
     def __init__(self, file: GGUFFile, architecture: str, context: int | None) -> None:
         super().__init__(file, "", dict(file.tensors), 0.0)
         self.architecture, self.context = architecture, context
-        if self.get("expert_count", int, 0):
-            raise self.refusal("is a mixture of experts, which is not supported", "Use a dense model.")
-        if not self.get("attention.causal", bool, True):
-            raise self.refusal("is an encoder, which cannot generate text", ANOTHER_MODEL)
-        if "prism.hadamard.version" in file.metadata:
-            raise self.refusal("has Hadamard-rotated weights, which are not supported")
-
         self.eps = self.number("attention.layer_norm_rms_epsilon", most=1.0)
         self.trained_context = self.count("context_length", most=MAX_POSITION)
         self.width = self.count("embedding_length")

@@ -124,6 +124,9 @@ class GGUFFile:
         self.metadata = self._add_part(self.path)
         if (count := self.get("split.count", int, 1)) > 1:
             self._open_split(count)
+        self._check_is_model()
+
+    def _check_is_model(self) -> None:
         for key in ("general.type", "general.architecture"):
             if what := NOT_MODELS.get(self.get(key, str, "")):
                 raise MobileLLMError(f"{self.path} is {what}, not a language model. Give the model's main .gguf file.")
@@ -160,3 +163,17 @@ class GGUFFile:
             reader = file.reader(header.data_start + info.offset)
             self.tensors[info.name] = Tensor(info.name, info.type, info.shape, reader)
         return header.metadata
+
+
+class Preview(GGUFFile):
+    """The metadata of a file of `size` bytes, from its first ones. EOFError if they are too few."""
+
+    def __init__(self, name: str, size: int, beginning: bytes) -> None:
+        def read(start: int, count: int) -> bytes:
+            if start + count > len(beginning):
+                raise EOFError
+            return beginning[start : start + count]
+
+        self.path, self.tensors, self._files = Path(name), {}, []
+        self.metadata = Header(name, size, read).metadata
+        self._check_is_model()

@@ -103,7 +103,6 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
                     if output.tell() > furthest:
                         furthest, pauses = output.tell(), iter(DOWNLOAD_PAUSES)
                     failure.pause(pauses)
-            output.flush()
             os.fsync(output.fileno())
         if hash.hexdigest() != file.digest:
             path.unlink()
@@ -115,6 +114,7 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
         for chunk in body.iter_content(CHUNK):
             wanted = chunk[: size - output.tell()]
             output.write(wanted)
+            output.flush()  # whoever hears of progress may read the file
             hash.update(wanted)
             report(output.tell())
             if len(wanted) < len(chunk):

@@ -1,16 +1,17 @@
 """Bringing a model into the store: downloading it, converting it, or both."""
 
+import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights import names
 from mobile_llm.weights.convert import checkpoint, llama
-from mobile_llm.weights.gguf_file import GGUFFile
+from mobile_llm.weights.gguf_file import GGUFFile, Preview
 from mobile_llm.weights.names import Reference
 from mobile_llm.weights.split import part_names
 from mobile_llm.weights.stored_model import Progress, StoredModel, models_dir, safe_name, scan
@@ -19,15 +20,19 @@ if TYPE_CHECKING:
     from mobile_llm.weights.hub import RemoteFile, Repository
 
 SPARE_BYTES = 100_000_000  # Android misbehaves on a full disk
+PREVIEW_BYTES = 20 << 20  # more than the header of any real model
+
+Check = Callable[[GGUFFile], None]
 
 
-def from_hub(reference: Reference, progress: Progress) -> Path:
+def from_hub(reference: Reference, progress: Progress, check: Check) -> Path:
     from mobile_llm.weights.hub import Repository
 
     with Repository(reference.source) as repository:
         files = repository.files()
-        pull = _download_and_convert if _needs_converting(reference, files) else _download_gguf
-        return pull(reference, repository, files, progress)
+        if _needs_converting(reference, files):
+            return _download_and_convert(reference, repository, files, progress)
+        return _download_gguf(reference, repository, files, progress, check)
 
 
 def from_folder(reference: Reference, progress: Progress) -> Path:
@@ -61,7 +66,7 @@ def _needs_converting(reference: Reference, files: Collection[str]) -> bool:
 
 
 def _download_gguf(
-    reference: Reference, repository: "Repository", files: Mapping[str, "RemoteFile"], progress: Progress
+    reference: Reference, repository: "Repository", files: Mapping[str, "RemoteFile"], progress: Progress, check: Check
 ) -> Path:
     models = names.gguf_models(files)
     file = names.choose(reference, models)
@@ -74,7 +79,19 @@ def _download_gguf(
     def download(workspace: Path) -> None:
         parts = [files[part] for part in part_names(file)]
         _drop_stale(workspace, parts)
-        for name, path in _download(model, workspace, repository, parts, progress).items():
+        first, previewed = parts[0], False
+
+        def preview(label: str, done: int, total: int) -> None:
+            nonlocal previewed
+            progress(label, done, total)
+            if not previewed and done >= min(PREVIEW_BYTES, total):
+                previewed = True
+                with _part(workspace, first).open("rb") as part:
+                    beginning = part.read(PREVIEW_BYTES)
+                with _refusing(model, workspace), contextlib.suppress(EOFError):
+                    check(Preview(safe_name(first.path), first.size, beginning))
+
+        for name, path in _download(model, workspace, repository, parts, preview).items():
             path.replace(workspace / safe_name(name))
 
     return _store(model, download, progress)
@@ -115,13 +132,25 @@ def _store(model: StoredModel, make: Callable[[Path], None], progress: Progress)
     with model.workspace(lambda done: progress(f"Waiting for another pull of {model.name}", done, 0)) as workspace:
         if not (is_stored() and model.whole):
             make(workspace)
-            try:
+            with _refusing(model, workspace):
                 GGUFFile(workspace / model.path.name).close()
-            except MobileLLMError as error:
-                cause = str(error).replace(f"{workspace}{os.sep}", "")
-                raise MobileLLMError(f"{model.name} cannot be used, and was not kept.\n{cause}") from None
             model.install(workspace)
     return model.path
+
+
+@contextlib.contextmanager
+def _refusing(model: StoredModel, workspace: Path) -> Iterator[None]:
+    try:
+        yield
+    except MobileLLMError as error:
+        _drop_stale(workspace, [])
+        cause = str(error).replace(f"{workspace}{os.sep}", "")
+        raise MobileLLMError(f"{model.name} was not kept: {cause}") from None
+
+
+def _part(workspace: Path, file: "RemoteFile") -> Path:
+    """Named by its hash, so that a download resumes only on the same content."""
+    return workspace / f"{file.digest}.part"
 
 
 def _download(
@@ -132,8 +161,7 @@ def _download(
     progress: Progress,
     also_needed: int = 0,
 ) -> dict[str, Path]:
-    """Each is named by its hash, so that a download resumes only on the same content."""
-    paths = {file.path: workspace / f"{file.digest}.part" for file in files}
+    paths = {file.path: _part(workspace, file) for file in files}
     total, before = sum(file.size for file in files), 0
     held = sum(path.stat().st_size for path in paths.values() if path.exists())
     _check_space(model, workspace, total - held + also_needed)

@@ -5,15 +5,24 @@ import glob
 import os
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights import names
 from mobile_llm.weights.names import Reference
 from mobile_llm.weights.stored_model import PARTIAL, Progress, StoredModel, locked, models_dir, scan
 
+if TYPE_CHECKING:
+    from mobile_llm.weights.pull import Check
 
-def resolve(model: str | os.PathLike[str], progress: Progress | None = None) -> Path:
-    """The GGUF file for a path, a short name or "owner/repo:TYPE". It is pulled only if it is not here."""
+
+def resolve(
+    model: str | os.PathLike[str], progress: Progress | None = None, check: "Check" = lambda file: None
+) -> Path:
+    """The GGUF file for a path, a short name or "owner/repo:TYPE". It is pulled only if it is not here.
+
+    `check` sees the metadata of a GGUF file early in its download, and ends that by raising a MobileLLMError.
+    """
     reference = names.parse(model if isinstance(model, str) else os.path.abspath(os.path.expanduser(model)))
     if isinstance(reference, Path):
         if not os.path.exists(reference):
@@ -29,8 +38,11 @@ def resolve(model: str | os.PathLike[str], progress: Progress | None = None) -> 
 
     from mobile_llm.weights import pull
 
+    progress = progress or (lambda *_: None)
     try:
-        return (pull.from_folder if reference.is_folder else pull.from_hub)(reference, progress or (lambda *_: None))
+        if reference.is_folder:
+            return pull.from_folder(reference, progress)
+        return pull.from_hub(reference, progress, check)
     except OSError as error:
         step = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check that folder"
         raise MobileLLMError(

@@ -12,12 +12,13 @@ from types import SimpleNamespace
 import pytest
 from support.checkpoints import checkpoint, save
 from support.fake_hub import FakeHub, listed
-from support.gguf_bytes import gguf, split_model, tensor, tiny_model
+from support.gguf_bytes import gguf, number, split_model, tensor, text, tiny_model
 
 from mobile_llm.cli.main import execute
+from mobile_llm.engine import supported
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights import hub as client
-from mobile_llm.weights import store
+from mobile_llm.weights import pull, store
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.stored_model import models_dir
 
@@ -314,7 +315,7 @@ def test_a_split_model_is_pulled_whole(hub):
 
 def test_a_download_that_is_no_model_is_not_kept(hub):
     hub.repos["me/bad"] = {"bad.gguf": gguf([], [tensor("t", type=999)])}
-    with pytest.raises(MobileLLMError, match=r"not kept.\nbad.gguf holds .* unknown tensor type 999"):
+    with pytest.raises(MobileLLMError, match=r"not kept: bad.gguf holds .* unknown tensor type 999"):
         store.resolve("me/bad")
     assert leftovers() == []
 
@@ -362,6 +363,33 @@ def test_rm_touches_only_what_is_named_in_the_store(tmp_path):
         store.remove("me/tiny")
     assert store.remove("me/tiny:q4_0") == len(MODEL)
     assert names() == ["me/tiny:Q8_0"] and (own / "model.gguf").exists()
+
+
+LLAMA = text("general.architecture", "llama")
+
+
+@pytest.mark.parametrize(
+    ("keys", "type", "named"),
+    [
+        ([text("general.architecture", "lfm2moe")], 0, "architecture 'lfm2moe'"),
+        ([text("general.architecture", "clip")], 0, "vision projector"),
+        ([LLAMA, number("llama.expert_count", 8)], 0, "mixture of experts"),
+        ([LLAMA, text("tokenizer.ggml.model", "gpt2"), text("tokenizer.ggml.pre", "viking")], 0, "'viking'"),
+        ([LLAMA], 31, "unknown tensor type"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_early_in_its_download(hub, monkeypatch, keys, type, named):
+    monkeypatch.setattr(pull, "PREVIEW_BYTES", 1_100_000)
+    hub.repos["me/big"] = {"big.gguf": gguf(keys, [tensor("weight", (1 << 20,), type)], bytes(4 << 20))}
+    steps = []
+    with pytest.raises(MobileLLMError, match=named):
+        supported.fetch("me/big", lambda label, done, total: steps.append(done))
+    assert max(steps) < 1_300_000 and leftovers() == []
+
+
+def test_a_header_longer_than_the_preview_is_no_reason_to_refuse(monkeypatch):
+    monkeypatch.setattr(pull, "PREVIEW_BYTES", 1000)
+    assert supported.fetch("me/tiny", lambda *_: None).read_bytes() == MODEL
 
 
 def test_commands(capsys):
