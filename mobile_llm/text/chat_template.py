@@ -54,9 +54,7 @@ class ChatTemplate:
         hidden = [guard.hide_message(message, swaps) for message in chat], hide(offered, swaps)
         if hidden != (chat, offered):
             guarded = self._render(*hidden, think, add_generation_prompt)
-            if guard.frame(guarded) != guard.frame(
-                text
-            ):  # otherwise the messages spelled no token, and `text` is exact
+            if guard.frame(guarded) != guard.frame(text):  # or else no message spelled a token, and `text` is exact
                 text = guarded
         return self._tokenizer.with_bos(self._tokenizer.encode_parts(guard.parts(text, swaps)))
 
@@ -74,8 +72,8 @@ class ChatTemplate:
         source = self._tool_source if tools else self._plain_source
         if not isinstance(source, str) or not source.strip():
             raise MobileLLMError(
-                "This file has no chat template, so it is probably a base model.\n"
-                "Use an instruct model, or continue plain text with `run --raw` or generate()."
+                "This file has no chat template, so it is a base model or was converted before 2024.\n"
+                "Use a recent file of an instruct model, or continue plain text with `run --raw` or generate()."
             )
         if source not in self._compiled:
             from mobile_llm.text.dialect import Dialect  # Jinja is slow to import

@@ -8,9 +8,10 @@ from typing import Any
 from mobile_llm.text.markers import THINKING, Scanner, open_thinking
 from mobile_llm.text.messages import clean_tools
 from mobile_llm.text.tokenizer import Tokenizer
-from mobile_llm.text.tool_calls import BARE, BARE_OPENINGS, CALL_MARKERS, FORMATS, CallFormat, ToolCall, Unfinished
+from mobile_llm.text.tool_calls import BARE, CALL_MARKERS, FORMATS, CallFormat, ToolCall, Unfinished, bare_openings
 
 _PROMPT_TAIL = 24  # tokens: enough for an opening marker spelled a byte at a time
+_CALL_HEAD = 512  # characters within which a call with no marker shows itself
 _CALL_RETRIES = 32  # how often a call's strings may quote its closing marker; each costs a parse
 
 
@@ -90,15 +91,15 @@ class ReplyStream:
             self._blank.append(text[: len(text) - len(visible)])
             text = visible
         head, self._head = self._head + text, ""
-        openings = [*THINKING, *(BARE_OPENINGS if self._tools else ())]
-        opening = next(filter(head.startswith, openings), None)
-        if opening in THINKING:
+        if opening := next(filter(head.startswith, THINKING), None):
             self._read_thinking(THINKING[opening])
             return head[len(opening) :]
-        if opening:
+        calls, packed = bare_openings(self._tools), "".join(head[:_CALL_HEAD].split())
+        if any(map(packed.startswith, calls)):
             self._read_call(BARE)
             return head
-        if not self._last and any(opening.startswith(head) for opening in openings):
+        undecided = any(call.startswith(packed) for call in calls) and len(head) < _CALL_HEAD
+        if not self._last and (undecided or any(opening.startswith(head) for opening in THINKING)):
             self._head = head
             return None
         self._state = self._text

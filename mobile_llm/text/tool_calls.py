@@ -194,5 +194,10 @@ FORMATS = {
 }
 # Llama 3.2 and Phi-4-mini also answer with the JSON alone.
 BARE = CallFormat("", "", _bare_calls)
-BARE_OPENINGS = ("{", "[{")
 CALL_MARKERS = (*FORMATS, *(form.closing for form in FORMATS.values()), "[ARGS]", "[CALL_ID]", _GEMMA_QUOTE)
+
+
+def bare_openings(tools: Tools) -> list[str]:
+    """How a call with no marker can begin, less any white space. Other JSON is an answer, and is not held back."""
+    starts = ['"arguments":', '"parameters":', '"type":"function"', '"id":', *(f'"name":"{name}"' for name in tools)]
+    return ["".join(f"{bracket}{start}".split()) for bracket in ("{", "[{") for start in starts] if tools else []

@@ -129,6 +129,7 @@ def gemma(body):
         f"<|python_tag|>{OSLO}; {LIMA}".replace("arguments", "parameters"),
         f" {OSLO}; {LIMA}",
         f"[{OSLO}, {LIMA}]",
+        json.dumps([{"type": "function", **json.loads(OSLO)}, json.loads(LIMA)], indent=2),
         f"[TOOL_CALLS][{OSLO}, {LIMA}]",
         '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]weather[CALL_ID]a1[ARGS]{"city": "Lima", "days": 2}',
         "<|tool_call_start|>[weather(city='Oslo'), weather(city=\"Lima\", days=2)]<|tool_call_end|>",
@@ -193,6 +194,12 @@ def test_text_around_a_call(read):
 )
 def test_a_malformed_call_is_text_and_nothing_is_lost(read, reply):
     assert read(reply, tools=TOOLS) == (reply, "", [])
+
+
+@pytest.mark.parametrize("start", ['{"city', '[{"name": "Ada', '{\n  "type": "c', "{a"])
+def test_json_that_is_no_call_is_not_held_back(tokenizer, start):
+    stream = ReplyStream(tokenizer, chat_prompt=[], tools=TOOLS)
+    assert "".join(stream.push(token).text for token in tokenizer.encode(start)) == start
 
 
 def test_calls_are_text_when_no_tools_were_offered(read):
