@@ -1,7 +1,6 @@
 """Reach an OpenCL driver: try each route in a child process, remember the best, and take it in this process."""
 
 import contextlib
-import functools
 import hashlib
 import importlib.machinery
 import importlib.util
@@ -9,6 +8,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +19,16 @@ from mobile_llm.device.routes import LOADER, Route
 from mobile_llm.errors import DeviceError
 
 PROBE_SECONDS = 20.0
-RETRY_SECONDS = 24 * 3600  # a crash or a hang may have been the phone's load, so it is not held against it for ever
+RETRY_SECONDS = 24 * 3600  # a crash or a hang may have been the phone's load, so it gets a second try
+MOST_HANGS = 2  # then the search ends, since a phone's other routes lead to the same driver
+SEARCHING = "Looking for the GPU's driver"
 LOADER_VARIABLES = ("OCL_ICD_", "OPENCL_", "RUSTICL_", "POCL_DEVICES", "LD_LIBRARY_PATH")
 # What a route led to. A GPU behind clvk or rusticl is kept in reserve while the vendor's own driver is sought.
 NOTHING, CPU, LAYERED_GPU, GPU = range(4)
+
+Progress = Callable[[str, int, int], None]  # label, done, total
+
+_opencl: Any = None
 
 
 class Attempt(NamedTuple):
@@ -50,11 +56,13 @@ class Attempt(NamedTuple):
         return "Try `pkg install opencl-vendor-driver` (Mali, PowerVR) or `pkg install clvk`, then `mobile-llm doctor`."
 
 
-@functools.cache
-def load_opencl() -> Any:
+def load_opencl(progress: Progress | None = None) -> Any:
     """The pyopencl module, with a driver behind it. Call this before anything imports pyopencl."""
+    global _opencl
+    if _opencl:
+        return _opencl
     extension = _extension()
-    attempts = _recall(extension) or _search(extension, thorough=False)
+    attempts = _recall(extension) or _search(extension, progress, thorough=False)
     if not (chosen := best(attempts)):
         telling = max(attempts, key=_how_telling)
         raise DeviceError(f"No OpenCL driver works ({telling.route}: {telling.message}).\n{telling.next_step}")
@@ -70,18 +78,27 @@ def load_opencl() -> Any:
             _record(extension).unlink()
         cause = f"{chosen.route}: {_one_line(str(error))}"
         raise DeviceError(f"The OpenCL driver has stopped working ({cause}).\nThe next start looks again.") from error
+    _opencl = cl
     return cl
 
 
-def find_devices() -> list[tuple[Profile, Any]]:
+def find_devices(progress: Progress | None = None) -> list[tuple[Profile, Any]]:
     """Each device with its profile, GPUs first. DeviceError if there is no driver."""
-    found = [(Profile.from_device(device), device) for device in _devices(load_opencl())]
+    found = [(Profile.from_device(device), device) for device in _devices(load_opencl(progress))]
     return sorted(found, key=lambda pair: -_rank(pair[0]))
 
 
-def survey() -> list[Attempt]:
+def survey(progress: Progress | None = None) -> list[Attempt]:
     """Try every route afresh, for a report, and remember the best. DeviceError if pyopencl is not installed."""
-    return _search(_extension(), thorough=True)
+    return _search(_extension(), progress, thorough=True)
+
+
+def circumstances() -> str:
+    """A name that changes with whatever could change which driver is found."""
+    try:
+        return _record(_extension()).name
+    except DeviceError:
+        return "no pyopencl"
 
 
 def best(attempts: list[Attempt]) -> Attempt | None:
@@ -94,27 +111,35 @@ def _extension() -> Path:
     package = importlib.util.find_spec("pyopencl")
     module = package and importlib.machinery.PathFinder.find_spec("_cl", package.submodule_search_locations or [])
     if not (module and module.origin):
-        raise DeviceError(f"pyopencl is not installed, so OpenCL is out of reach.\n{_how_to_install()}")
+        # A notice quotes only the first line, and a plain `pip install .` on a phone ends here.
+        how = "(`bash termux/install.sh` builds it)" if routes.on_android() else "here"
+        raise DeviceError(f"pyopencl, which the GPU needs, is not installed {how}.\n{_how_to_install()}")
     return Path(module.origin)
 
 
 def _how_to_install() -> str:
-    return "Run `bash termux/install.sh`, which builds it." if routes.on_android() else "Run `pip install pyopencl`."
+    if routes.on_android():
+        return "Run `bash termux/install.sh` in mobile-llm's source folder."
+    return "Run `pip install pyopencl`."
 
 
-def _search(extension: Path, *, thorough: bool) -> list[Attempt]:
+def _search(extension: Path, progress: Progress | None, *, thorough: bool) -> list[Attempt]:
     from mobile_llm.device import child  # a warm start has no use for it
 
-    attempts = []
+    attempts, hangs, record = [], 0, _record(extension)
+    progress = progress or (lambda *_: None)
     for route in routes.candidates():
+        progress(SEARCHING, len(attempts), 0)
         try:
             attempts.append(child.run(_probe, route, extension, limit=PROBE_SECONDS))
         except child.ChildFailed as failure:
             attempts.append(Attempt(route, NOTHING, _one_line(str(failure)), broke=True))
-        if attempts[-1].reached == GPU and not thorough:
+            hangs += isinstance(failure, child.ChildHung)
+        if not thorough and (attempts[-1].reached == GPU or hangs == MOST_HANGS):
             break
-    with contextlib.suppress(OSError), storage.replacing(_record(extension), durable=False) as file:
-        file.write(json.dumps(attempts).encode())
+    progress(SEARCHING, len(attempts), len(attempts))
+    with contextlib.suppress(OSError), storage.replacing(record, durable=False) as file:
+        file.write(json.dumps([record.exists(), attempts]).encode())  # whether this was a second try
     return attempts
 
 
@@ -195,11 +220,11 @@ def _recall(extension: Path) -> list[Attempt]:
     """The remembered attempts; none if the record is missing, damaged or due for another try."""
     record = _record(extension)
     try:
+        retried, saved = json.loads(record.read_bytes())
         attempts = [
-            Attempt(Route(*route), int(reached), str(message), bool(broke))
-            for route, reached, message, broke in json.loads(record.read_bytes())
+            Attempt(Route(*route), int(reached), str(message), bool(broke)) for route, reached, message, broke in saved
         ]
-        stale = abs(time.time() - record.stat().st_mtime) > RETRY_SECONDS
+        stale = not retried and abs(time.time() - record.stat().st_mtime) > RETRY_SECONDS
     except (OSError, ValueError, TypeError):
         return []
     unsettled = any(attempt.broke for attempt in attempts) and all(attempt.reached != GPU for attempt in attempts)

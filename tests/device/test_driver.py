@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from support.programs import need
 
-from mobile_llm.device import elf
+from mobile_llm.device import child, driver, elf, routes
+from mobile_llm.errors import DeviceError
 
 HERE = Path(__file__).parent
 # Runs in every process, the probes too. The phone's routes are offered, and lead into a folder of the test's.
@@ -197,7 +198,21 @@ def test_a_driver_that_hangs_is_waited_for_once(phone, build):
     assert ("hung" in again["error"], again["children"]) == (True, 0)
 
 
-def test_a_crash_is_stepped_over_and_tried_again_the_next_day(desktop, build):
+def test_a_search_shows_itself_and_ends_at_the_second_hang(monkeypatch, tmp_path):
+    def hang(*_, limit):
+        raise child.ChildHung("hung")
+
+    steps = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(driver, "_opencl", None)
+    monkeypatch.setattr(routes, "on_android", lambda: True)
+    monkeypatch.setattr(child, "run", hang)
+    with pytest.raises(DeviceError, match="hung"):
+        driver.find_devices(lambda label, *step: steps.append(step))
+    assert steps == [(0, 0), (1, 0), (2, 2)]
+
+
+def test_a_crash_is_stepped_over_and_tried_once_more_the_next_day(desktop, build):
     build(desktop.vendor / "libOpenCL.so", "-DCRASH")
     desktop.env["MOBILE_LLM_OPENCL"] = str(desktop.vendor / "libOpenCL.so")
     seen = desktop.start(before=SURVEY)
@@ -205,6 +220,8 @@ def test_a_crash_is_stepped_over_and_tried_again_the_next_day(desktop, build):
     assert seen["survey"][f"file {desktop.vendor}/libOpenCL.so"][0] == "crashed (SIGSEGV)"
     os.utime(next(desktop.cache.rglob("routes-*")), (0, 0))
     assert desktop.start()["children"] == 2
+    os.utime(next(desktop.cache.rglob("routes-*")), (0, 0))
+    assert desktop.start()["children"] == 0
 
 
 def test_without_namespaces_the_vendor_folder_joins_the_search_path_last(phone, build):
@@ -240,7 +257,7 @@ def test_a_phone_with_no_compiler_is_told_to_install_one(phone, build):
 
 def test_no_pyopencl_is_an_error_with_a_next_step(phone):
     seen = phone.start(HIDE="pyopencl")
-    assert ("install.sh" in seen["error"], seen["children"]) == (True, 0)
+    assert ("install.sh" in seen["error"].splitlines()[0], seen["children"]) == (True, 0)
 
 
 def test_imports_are_read_as_nm_reads_them(bundled):

@@ -75,7 +75,7 @@ class MockPhone:
         settings = {"device": device, "kernels": kernels, "context": context, "kv": "f16"}
         return open_backend(plan, **settings, **options, notify=self.notices.append)
 
-    def _devices(self):
+    def _devices(self, progress=None):
         self.looked += 1
         if not self.profiles:
             raise DeviceError("No OpenCL driver works (ICD loader: no platform).\nInstall one.")

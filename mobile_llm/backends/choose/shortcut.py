@@ -62,10 +62,9 @@ def _identity(path: Path) -> str:
 
 
 def _key(request: Request) -> str:
-    opencl: object = None
-    with contextlib.suppress(DeviceError):
-        opencl = driver._record(driver._extension())
-        if os.environ.get("OPENCL_LAYERS"):  # a layer can show any device, with no file changed
+    opencl: object = driver.circumstances()
+    if os.environ.get("OPENCL_LAYERS"):  # a layer can show any device, with no file changed
+        with contextlib.suppress(DeviceError):
             opencl = [profile for profile, _ in driver.find_devices()]
     settings = request.device, request.kernels, request.context, request.kv, request.ignore_memory
     machine = opencl, compilers.find_clang(), [core.top_khz for core in processor.usable_cores()]
