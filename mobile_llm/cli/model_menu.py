@@ -18,11 +18,9 @@ def choices() -> list[Choice]:
     from mobile_llm.weights import catalogue, store
 
     memory = ram.available_bytes()
-    room = memory - catalogue.WORKING_BYTES
-    stored = store.stored()
-    names = {model.name for model in stored}
-    return [Choice(model.name, model.size, True) for model in stored if model.size <= room] + [
-        Choice(entry.name, entry.size, False) for entry in catalogue.fitting(memory) if entry.name not in names
+    stored = {model.name: model.size for model in store.stored()}
+    return [Choice(name, size, True) for name, size in stored.items() if catalogue.fits(name, size, memory)] + [
+        Choice(entry.name, entry.size, False) for entry in catalogue.fitting(memory) if entry.name not in stored
     ]
 
 

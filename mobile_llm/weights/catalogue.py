@@ -17,6 +17,7 @@ class Entry:
     type: str
     size: int
     file: str | None = None
+    unloaded: int = 0
 
 
 @functools.cache
@@ -30,11 +31,12 @@ def find(name: str) -> Entry | None:
     return next((entry for entry in entries() if entry.name == name.lower()), None)
 
 
-def fits(size: int, memory_bytes: int) -> bool:
-    """Whether a file of this size should run in this much available memory."""
-    return size + WORKING_BYTES <= memory_bytes
+def fits(name: str, size: int, memory_bytes: int) -> bool:
+    """Whether a model whose file has this size should run in this much available memory."""
+    entry = find(name)
+    return size - (entry.unloaded if entry else 0) + WORKING_BYTES <= memory_bytes
 
 
 def fitting(memory_bytes: int) -> list[Entry]:
     """Smallest first."""
-    return [entry for entry in entries() if fits(entry.size, memory_bytes)]
+    return [entry for entry in entries() if fits(entry.name, entry.size, memory_bytes)]
