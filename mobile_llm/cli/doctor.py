@@ -124,7 +124,8 @@ def lines(report: Report) -> Iterator[str]:
     yield ""
     yield from choice_lines(report)
     steps = [item["next_step"] for item in (*report["routes"], *report["checks"], report["choice"])]
-    if steps := list(dict.fromkeys(filter(None, [*steps, *(sensor["advice"] for sensor in report["sensors"])]))):
+    steps += [f"{sensor['name']}: {sensor['advice']}" for sensor in report["sensors"] if sensor["advice"]]
+    if steps := list(dict.fromkeys(filter(None, steps))):
         yield "\nNext steps"
         yield from (f"  {step}" for step in steps)
 

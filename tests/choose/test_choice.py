@@ -183,9 +183,9 @@ def test_only_a_checked_and_clearly_faster_variant_wins(phone, two_axes):
 
 
 def test_tune_searches_further_and_later_starts_follow(phone, two_axes, tmp_path, capsys):
-    phone.speed = lambda path: Speed(0.001, (0.004 if path.variant.dot == "float" else 0.01) if path.on_gpu else 0.02)
+    phone.speed = lambda path: Speed(0.001, (0.004 if path.variant.dot == "float" else 0.1) if path.on_gpu else 0.02)
     RandomFile("360M", layers=2).write(tmp_path / "large.gguf")
-    assert phone.open(LARGE).variant.dot != "float"
+    assert not phone.open(LARGE).info.gpu and not any(path.variant.polling for path in phone.raced if path.on_gpu)
     assert execute(["tune", str(tmp_path / "large.gguf")]) == 0
     assert "(float) kernels on the Adreno 740: about 1000 tokens/s in prefill, 250.0 in" in capsys.readouterr().out
     assert (phone.open(LARGE).variant.dot, phone.raced, phone.checked) == ("float", [], [])

@@ -70,7 +70,7 @@ def phone(tmp_path_factory):
 
 def test_a_second_start_builds_and_checks_nothing(phone):
     first = phone.reply("gpu")
-    assert (first["kernels"], first["dot"], first["notices"]) == ("mali", "khr", [])
+    assert (first["kernels"], first["dot"], first["notices"]) == ("mali", "arm", [])
     assert phone.reply("gpu") == first
     counts = phone.counts
     assert counts["source_builds"] == counts["refusals"] == 0
@@ -81,15 +81,15 @@ def test_a_second_start_builds_and_checks_nothing(phone):
     ("fault", "told"),
     [
         ("--wrong-dot", "wrong results"),
-        ("--reject-on 4x8packed", "refused"),
-        ("--crash-on 4x8packed", "crashed"),
-        ("--hang-on 4x8packed", "hung"),
+        ("--reject-on arm_dot", "refused"),
+        ("--crash-on arm_dot", "crashed"),
+        ("--hang-on arm_dot", "hung"),
     ],
 )
 def test_faulty_dot_builtins_give_way_to_other_kernels(phone, fault, told):
     said = phone.reply("gpu", fault, limit=15 if told == "hung" else 120)
     assert (said["kernels"], set(said["places"])) == ("mali", {"Mali-G52"})
-    assert said["dot"] == "float" if told == "hung" else said["dot"] != "khr"
+    assert said["dot"] == ("khr" if told in ("refused", "crashed") else "float")
     assert [told in notice for notice in said["notices"]] == [True]
 
 
@@ -111,7 +111,7 @@ def test_a_reply_begun_on_a_gpu_that_is_lost_ends_on_the_cpu(phone):
 
 def test_doctor(phone):
     report = json.loads(phone.run("--wrong-dot", "-m", "mobile_llm", "doctor", phone.model, "--json"))
-    (wrong, passed), (memory,) = report["checks"], report["bytes_per_second"]
+    (wrong, *_, passed), (memory,) = report["checks"], report["bytes_per_second"]
     assert [name for name, error in wrong["kernels"].items() if error > 1] == [
         name for name in wrong["kernels"] if "Q4_0" in name
     ]

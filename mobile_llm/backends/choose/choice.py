@@ -93,7 +93,7 @@ class Choice:
     @cached_property
     def profiles(self) -> list[Profile] | DeviceError:
         try:
-            return [profile for profile, _ in driver.find_devices()]
+            return [profile for profile, _ in driver.find_devices(self.progress)]
         except DeviceError as error:
             return error
 
@@ -234,7 +234,7 @@ class Choice:
     def _faster(self, gpu: Path, cpu: Path) -> tuple[Path, str]:
         """The reason is empty if it is among the problems."""
         speeds = self._tuner.speeds(gpu, cpu)
-        if speeds and (self.tuning_seconds or speeds[0].turn < HOPELESS * speeds[1].turn):
+        if speeds and (speeds[0].turn < HOPELESS * speeds[1].turn or self._tuner.will_tune(gpu)):
             gpu = self._tuned(gpu)
             speeds = self._tuner.speeds(gpu, cpu)
         if not speeds:

@@ -85,6 +85,10 @@ class Tuner:
         tuned = forms.get(found["dot"], path).changed(found["changes"])
         return tuned if self.sound(tuned) else path
 
+    def will_tune(self, gpu: Path) -> bool:
+        """Whether a search was asked for, or its result is at hand."""
+        return self.thorough or bool(findings.load(self._key(["gpu", *_name(gpu)])))
+
     def speeds(self, path: Path, rival: Path | None = None) -> tuple[Speed, Speed] | None:
         """Of the two side by side, or of one alone, twice. None if they could not be timed."""
         cores = [core.top_khz for core in processor.usable_cores()]
@@ -147,7 +151,7 @@ class Tuner:
         needs_cache: bool = False,
     ) -> dict[str, Any]:
         """If it `needs_cache`, the search is too long to repeat at each start, and gets no time without one."""
-        key = findings.key_of("tuning", budget.shapes_of(self.plan), self.kv, *parts)
+        key = self._key(parts)
         found = self._found.get(key) or (None if self.thorough else findings.load(key))
         if not (found and holds(found)):
             if needs_cache and not findings.can_save():
@@ -158,6 +162,9 @@ class Tuner:
                 findings.save(key, found, self._lifetime)
         self._found[key] = found
         return found
+
+    def _key(self, parts: list[Any]) -> str:
+        return findings.key_of("tuning", budget.shapes_of(self.plan), self.kv, *parts)
 
     def _deadline(self) -> float:
         if self._began is None:
