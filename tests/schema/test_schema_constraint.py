@@ -1,9 +1,12 @@
 """The constraint against the jsonschema package, by random walks through random schemas."""
 
+import enum
 import json
 import random
+from typing import Annotated, Literal
 
 import numpy as np
+import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -101,6 +104,59 @@ def test_every_finished_walk_validates(seed):
                 Draft202012Validator(schema).validate(value)
                 finished += 1
     assert finished > 60
+
+
+def test_what_pydantic_describes_it_can_read_back():
+    class Colour(enum.Enum):
+        RED = "red"
+        NONE = 0
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog", "puppy"] = "dog"  # with a default it is not required, yet the union needs it
+        age: int | None = pydantic.Field(None, gt=0, le=30)
+
+    class Tabby(pydantic.BaseModel):
+        kind: Literal["cat"]
+        coat: Literal[1] = 1
+
+    class Manx(pydantic.BaseModel):
+        kind: Literal["cat"]
+        coat: Literal[2] = 2
+
+    cat = Annotated[Tabby | Manx, pydantic.Field(discriminator="coat")]
+
+    class Home(pydantic.BaseModel):
+        pet: Dog | cat = pydantic.Field(discriminator="kind")
+        door: Colour = pydantic.Field(Colour.RED, description="Its colour")
+        place: tuple[float, Annotated[str, pydantic.Field(min_length=1, max_length=2)]]
+        rooms: dict[str, bool] = {}
+
+    schema, rng, vocabulary = Home.model_json_schema(), random.Random(0), Vocabulary(TOKENS)
+    texts = [text for _ in range(25) if (text := random_reply(Schema(schema), vocabulary, rng, False))]
+    for text in texts:
+        Draft202012Validator(schema).validate(json.loads(text))
+    assert {type(Home.model_validate_json(text).pet) for text in texts} == {Dog, Tabby, Manx}
+
+
+@pytest.mark.parametrize(
+    ("written", "wanted", "instead"),
+    [
+        (b'{"a":"x', b'",', b'"'),
+        (b'{"a":"x', b'.",', b'."'),
+        (b'{"a":"x', b'!"}\n', b'"'),
+        (b'{"a":"x', b"", b'"'),  # the end of the turn
+        (b'{"a":"x', b'"}', None),  # allowed as it is
+        (b'{"a":"x', b' "Hi', None),  # the model is not done
+        (b'{"a":"', b'",', None),  # too short to close
+        (b'{"a":', b"", None),
+    ],
+)
+def test_a_forbidden_end_of_a_string_becomes_its_closing_quote(written, wanted, instead):
+    tokens = [*TOKENS, b'.",', b'."', b'!"}\n', b' "Hi']
+    walk = Constraint(Schema({"properties": {"a": {"minLength": 1}}}), Vocabulary(tokens))
+    for byte in written:
+        walk.advance(byte)
+    assert walk.closing_instead(tokens.index(wanted), not wanted) == (instead and tokens.index(instead))
 
 
 @pytest.mark.parametrize("kind", ["integer", "number"])
@@ -206,6 +262,15 @@ def test_ambiguous_alternatives_do_not_multiply():
     assert sum(len(frames) for frames in vocabulary.automaton.states) < 20_000
 
 
+def test_alternatives_that_do_multiply_are_refused_and_ones_told_apart_are_not():
+    strings = {"anyOf": [{"maxLength": most} for most in range(64)]}
+    lists = [{"items": {"anyOf": [{"$ref": "#/$defs/strings"}, {"minLength": n}]}} for n in range(64)]
+    with pytest.raises(MobileLLMError, match="1024 alternatives"):
+        accepts({"anyOf": lists, "$defs": {"strings": strings}}, '[""]')
+    tagged = [{"properties": {"k": {"const": number}, "v": lists[number % 64]}} for number in range(256)]
+    assert accepts({"oneOf": tagged, "$defs": {"strings": strings}}, '{"k": 17, "v": [""]}')
+
+
 def test_masks_are_exact_around_duplicate_keys_and_shared_elsewhere():
     vocabulary = Vocabulary([*TOKENS, b'"a"', b'bc"', b'c":1,"abc"', b'1,"x"', b'ed"'])
     walk = Constraint(Schema({"properties": {"listed": {}}, "additionalProperties": True}), vocabulary)
@@ -233,7 +298,7 @@ def test_masks_are_exact_around_item_counts_and_shared_elsewhere():
 def test_caches_are_bounded_and_forgetting_changes_nothing(monkeypatch):
     schema = Schema({"type": "object", "required": ["a", "b"]})
     expected = [random_reply(schema, Vocabulary(TOKENS), random.Random(seed), False) for seed in range(2)]
-    monkeypatch.setattr(automaton, "MAX_TRANSITIONS", 300)
+    monkeypatch.setattr(automaton, "MAX_REMEMBERED", 300)
     monkeypatch.setattr(constraint, "MAX_MASKS", 3)
     vocabulary = Vocabulary(TOKENS)
     assert [random_reply(schema, vocabulary, random.Random(seed), False) for seed in range(2)] == expected
@@ -258,7 +323,10 @@ def nested(levels):
     [
         ({"properties": {"zip": {"type": "string", "pattern": "^1"}}}, "#/properties/zip.*'pattern'"),
         ({"type": "string", "format": "date"}, "'format'"),
-        ({"oneOf": [{}]}, "'oneOf'.*anyOf"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "'oneOf'.*anyOf"),
+        ({"oneOf": [{"properties": {"k": {"const": 1}}}, {"properties": {"k": {"enum": [2, 1.0]}}}]}, "'oneOf'"),
+        ({"oneOf": [{"properties": {"k": {"const": 1}}}, {"properties": {"j": {"const": 2}}}]}, "'oneOf'"),
+        ({"oneOf": [{"$ref": "#"}, {"$ref": "#"}]}, "'oneOf'"),
         ({"anyOf": [{}] * 257}, "at most 256"),
         ({"allOf": [{}, {}]}, "'allOf'"),
         ({"anyOf": [{}], "required": ["a"]}, "'required'.*beside 'anyOf'"),

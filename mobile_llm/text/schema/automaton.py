@@ -10,9 +10,11 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
+from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.schema.rules import Array, Choice, Literals, Number, Object, Rule, Schema, String
 
-MAX_TRANSITIONS = 100_000  # remembered at once
+MAX_REMEMBERED = 100_000  # frames, summed over the remembered transitions
+MAX_OPEN = 1024  # frames in a state and its insides: a byte takes time for each
 MAX_INDENT = 32
 QUOTE, BACKSLASH, COMMA, COLON, SPACE, NEWLINE = b'"\\,: \n'
 
@@ -149,11 +151,27 @@ def bytes_after(prefix: bytes, texts: list[bytes]) -> frozenset[int]:
     return frozenset(text[len(prefix)] for text in starting_with(prefix, texts) if text != prefix)
 
 
+def check_width(state: State) -> None:
+    states, seen, count = [state], {state}, 0
+    for each in states:
+        count += len(each.frames)
+        if count > MAX_OPEN:
+            raise MobileLLMError(
+                f"The schema's anyOfs leave more than {MAX_OPEN} alternatives open at once.\n"
+                "Merge them, or begin each with a property whose const tells it from the others."
+            )
+        for frame in each.frames:
+            if isinstance(frame, InValue | AfterKey) and frame.value not in seen:
+                seen.add(frame.value)
+                states.append(frame.value)
+
+
 class Automaton:
     def __init__(self) -> None:
         self.states: dict[frozenset[Frame], State] = {}
         self.starts: dict[tuple[Choice, int], State] = {}
         self.stepped: list[State] = []  # one entry for each remembered transition
+        self.remembered = 0
 
     def state(self, frames: Iterable[Frame]) -> State | None:
         key = frozenset(frames)
@@ -182,27 +200,30 @@ class Automaton:
             self.starts[choice, depth] = State(frozenset(frames))
         return self.starts[choice, depth]
 
-    def step(self, state: State, byte: int) -> State | None:
+    def step(self, state: State, byte: int, inner: bool = False) -> State | None:
         if byte in state.next:
             return state.next[byte]
         if byte not in state.hopeful:
             return None
-        if len(self.stepped) >= MAX_TRANSITIONS:
+        if self.remembered >= MAX_REMEMBERED:
             self.forget()
         following = self.state([successor for frame in state.frames for successor in self.successors(frame, byte)])
+        if following and not inner:
+            check_width(following)
         state.next[byte] = following
         self.stepped.append(state)
+        self.remembered += len(following.frames) if following else 1
         return following
 
     def forget(self) -> None:
         """States in use stay valid: they only lose what they had remembered."""
         for state in self.stepped:
             state.next.clear()
-        self.stepped, self.states, self.starts = [], {}, {}
+        self.stepped, self.states, self.starts, self.remembered = [], {}, {}, 0
 
     def successors(self, frame: Frame, byte: int) -> Iterator[Frame]:
         if isinstance(frame, InValue):
-            yield from self.within(self.step(frame.value, byte), frame.after)
+            yield from self.within(self.step(frame.value, byte, inner=True), frame.after)
         elif isinstance(frame, InString):
             yield from in_string(frame, byte)
         elif isinstance(frame, Between):
@@ -250,7 +271,7 @@ class Automaton:
             if byte == COMMA and not at.gap and has_more(at):
                 yield at._replace(may_begin=True, may_close=False)
         elif isinstance(rule, Array):
-            if has_more(at) and (value := self.step(self.start(item(rule, at.position), at.depth), byte)):
+            if has_more(at) and (value := self.step(self.start(item(rule, at.position), at.depth), byte, inner=True)):
                 counted = rule.most if rule.most < math.inf else max(rule.fewest, len(rule.items) - 1)
                 after = Between(rule, at.depth, int(min(at.position + 1, counted)), may_begin=False)
                 yield from self.within(value, after)

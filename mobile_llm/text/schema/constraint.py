@@ -17,6 +17,7 @@ from mobile_llm.text.schema.rules import Schema
 MAX_MASKS = 256  # remembered at once, at a bit a token
 NOT_PLAIN = np.iinfo(np.int32).max
 QUOTES_OR_ESCAPES = re.compile(rb'["\\]')
+ENDS_A_STRING = re.compile(rb'([^"\\]*")[,:}\]\s]')  # as JSON does, unlike the quote that opens a quotation
 # Text that may stand in any string: UTF-8 with no quote, backslash or control. Its last character may be unfinished.
 PLAIN = re.compile(
     rb"(?:[ !#-\[\]-\x7f]++|[\xc2-\xdf]T|\xe0(?:[\xa0-\xbf]|\Z)T|[\xe1-\xec\xee\xef]TT|\xed(?:[\x80-\x9f]|\Z)T"
@@ -67,6 +68,10 @@ class Vocabulary:
     @functools.cached_property
     def quoting_tokens(self) -> Trie:
         return self.trie(token for token, text in enumerate(self.token_bytes) if QUOTES_OR_ESCAPES.search(text))
+
+    @functools.cached_property
+    def closing_tokens(self) -> dict[bytes, int]:
+        return {text: token for token, text in enumerate(self.token_bytes) if text[-1:] == b'"'}
 
     @functools.cached_property
     def plain_lengths(self) -> NDArray[np.int32]:
@@ -132,6 +137,18 @@ class Constraint:
         if not text or text[0] not in self.state.hopeful:
             return False
         return bool(len(text) <= self.room and PLAIN.fullmatch(text)) or self.after(token) is not None
+
+    def closing_instead(self, token: int, ends_turn: bool) -> int | None:
+        """If this token would end a string in a way that the schema forbids, one that only closes the string.
+
+        A model that wants `",` where only `}` may follow is done with the string. Given the next best tokens instead,
+        it would add to it, perhaps for ever.
+        """
+        ending = self.room >= 0 and ENDS_A_STRING.match(b'",' if ends_turn else self.vocabulary.token_bytes[token])
+        if not ending or self.allows(token):
+            return None
+        closings = map(self.vocabulary.closing_tokens.get, (ending[1], b'"'))
+        return next((closing for closing in closings if closing is not None and self.allows(closing)), None)
 
     def mask(self) -> NDArray[np.bool_]:
         """`allows`, for every token."""

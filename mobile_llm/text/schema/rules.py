@@ -20,7 +20,9 @@ from mobile_llm.text.schema.numbers import BOUNDS, Range
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 64  # levels of JSON, in the schema and in the reply
 MAX_ALTERNATIVES = 256  # in one anyOf: each is followed byte by byte, unlike the values of an enum
+MAX_COMPARED = 20_000  # alternatives and their properties, over all oneOfs: references may share them, or circle
 
+Names = frozenset[str]
 TYPES = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
 KEYWORDS_OF_TYPE = {
     "object": {"properties", "required", "additionalProperties"},
@@ -30,7 +32,7 @@ KEYWORDS_OF_TYPE = {
     "integer": set(BOUNDS),
 }
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-ANNOTATIONS |= {"$schema", "$id", "$defs", "definitions"}
+ANNOTATIONS |= {"$schema", "$id", "$defs", "definitions", "discriminator"}
 
 
 def is_count(value: Any) -> bool:
@@ -43,15 +45,16 @@ def is_type(value: Any) -> bool:
 
 SUBSCHEMA = ("a schema", lambda value: isinstance(value, dict | bool))
 LIST = ("a list", lambda value: isinstance(value, list))
+ALTERNATIVES = (
+    f"a list of at most {MAX_ALTERNATIVES} schemas",
+    lambda value: isinstance(value, list) and len(value) <= MAX_ALTERNATIVES,
+)
 KEYWORDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "type": (f"among {', '.join(sorted(TYPES))}", is_type),
     "properties": ("an object", lambda value: isinstance(value, dict)),
     "required": ("a list of names", lambda value: isinstance(value, list) and all(type(v) is str for v in value)),
     "allOf": ("a list of just one schema", lambda value: isinstance(value, list) and len(value) == 1),
-    "anyOf": (
-        f"a list of at most {MAX_ALTERNATIVES} schemas",
-        lambda value: isinstance(value, list) and len(value) <= MAX_ALTERNATIVES,
-    ),
+    **dict.fromkeys(["anyOf", "oneOf"], ALTERNATIVES),
     "$ref": ("a pointer that begins with #", lambda value: isinstance(value, str) and value[:2] in ("#", "#/")),
     "const": ("a value", lambda value: True),
     **dict.fromkeys(["items", "additionalProperties"], SUBSCHEMA),
@@ -157,25 +160,27 @@ class Place:
 
 class Compiler:
     def __init__(self) -> None:
-        self.choices: dict[tuple[int, frozenset[str]], Choice] = {}
-        self.pending: list[tuple[Choice, Place, frozenset[str]]] = []  # a queue: references may chain without limit
+        self.choices: dict[tuple[int, Names, Names], Choice] = {}
+        self.pending: list[tuple[Choice, Place, Names, Names]] = []  # a queue: references may chain without limit
         self.users: dict[Rule, list[Rule]] = {}
         self.waiting: dict[Rule, int] = {}  # how many more of its parts must have a value before a rule has one
+        self.compared = 0
 
     def run(self, schema: Any) -> Choice:
         root = self.choice(Place(schema, "#", schema))
         while self.pending:
-            choice, place, types = self.pending.pop()
-            choice.options = self.options(place, types)
+            choice, place, types, tags = self.pending.pop()
+            choice.options = self.options(place, types, tags)
             self.needs(choice, choice.options, 1)
         self.measure_heights()
         return root
 
-    def choice(self, place: Place, types: frozenset[str] = TYPES) -> Choice:
-        key = id(place.schema), types
+    def choice(self, place: Place, types: Names = TYPES, tags: Names = frozenset()) -> Choice:
+        """The schemas that lead here may narrow its types, and require the tags of their discriminated unions."""
+        key = id(place.schema), types, tags
         if key not in self.choices:
             self.choices[key] = Choice()
-            self.pending.append((self.choices[key], place, types))
+            self.pending.append((self.choices[key], place, types, tags))
         return self.choices[key]
 
     def part(self, place: Place, keyword: str, default: bool) -> Choice:
@@ -201,7 +206,7 @@ class Compiler:
                 elif not self.waiting[user]:
                     ready.append((user, height + 1))
 
-    def options(self, place: Place, types: frozenset[str]) -> list[Rule]:
+    def options(self, place: Place, types: Names, tags: Names) -> list[Rule]:
         if place.schema is False:
             return []
         if place.schema is True:
@@ -210,12 +215,10 @@ class Compiler:
         if "type" in schema:
             named = set(schema["type"]) if isinstance(schema["type"], list) else {schema["type"]}
             types &= named | ({"integer"} if "number" in named else set())
-        if "$ref" in schema:
-            only_beside("$ref", set(), keywords, place)
-            return [self.choice(target(place), types)]
-        for keyword in sorted(keywords & {"anyOf", "allOf"}):
-            only_beside(keyword, set(), keywords, place)
-            return [self.choice(place.child(keyword, index), types) for index in range(len(schema[keyword]))]
+        if (branches := alternatives(place, keywords)) is not None:
+            if "oneOf" in keywords and len(branches) > 1:
+                types, tags = types & {"object"}, tags | {self.discriminator(place, branches)}
+            return [self.choice(branch, types, tags) for branch in branches]
         for keyword in sorted(keywords & {"enum", "const"}):
             only_beside(keyword, {"enum", "const", "minLength", "maxLength", *BOUNDS}, keywords, place)
             values = schema["enum"] if "enum" in schema else [schema["const"]]
@@ -232,8 +235,26 @@ class Compiler:
         if "array" in types and schema.get("minItems", 0) <= schema.get("maxItems", math.inf):
             rules.append(self.array(place))
         if "object" in types:
-            rules.append(self.object(place))
+            rules.append(self.object(place, tags))
         return rules
+
+    def discriminator(self, union: Place, branches: list[Place]) -> str:
+        """A property whose value tells the branches apart. No object that has it fits two, so oneOf acts as anyOf."""
+        pending, members = list(enumerate(branches)), list[tuple[int, dict[str, Any]]]()
+        for branch, place in pending:
+            if isinstance(place.schema, bool):
+                place = Place({}, place.path, None)
+            inner = alternatives(place, checked_keywords(place))
+            pending += [(branch, each) for each in inner or ()]
+            members += [(branch, place.schema.get("properties", {}))] if inner is None else []
+            self.compared += len(members[-1][1] if inner is None else inner)
+            if self.compared > MAX_COMPARED:
+                raise union.refusal(f"'oneOf' takes more than {MAX_COMPARED} comparisons", "Use anyOf")
+        for name in members[0][1] if members else ():
+            if tells_apart(name, members):
+                return name
+        advice = "Use anyOf, or give each alternative a property with a const of its own"
+        raise union.refusal("'oneOf' is supported only for objects that one property tells apart", advice)
 
     def literals(self, values: list[Any]) -> list[Rule]:
         return [self.needs(Literals(sorted(set(map(spelling, values)))))] if values else []
@@ -245,8 +266,8 @@ class Compiler:
         rule = Array(items, int(schema.get("minItems", 0)), schema.get("maxItems", math.inf))
         return self.needs(rule, items[: rule.fewest])
 
-    def object(self, place: Place) -> Rule:
-        listed, required = place.schema.get("properties", {}), place.schema.get("required", [])
+    def object(self, place: Place, tags: Names) -> Rule:
+        listed, required = place.schema.get("properties", {}), [*place.schema.get("required", []), *tags]
         values = {spelling(name): self.choice(place.child("properties", name)) for name in listed}
         for name in required:
             values.setdefault(spelling(name), self.part(place, "additionalProperties", True))
@@ -263,7 +284,7 @@ def checked_keywords(place: Place) -> set[str]:
     keywords = [keyword for keyword in place.schema if keyword not in ANNOTATIONS]
     for keyword in keywords:
         if keyword not in KEYWORDS:
-            advice = "Use anyOf" if keyword == "oneOf" else "Remove it, and check that part of the reply yourself"
+            advice = "Remove it, and check that part of the reply yourself"
             raise place.refusal(f"the keyword {keyword[:60]!r} is not supported", advice)
         wanted, test = KEYWORDS[keyword]
         if not test(place.schema[keyword]):
@@ -274,6 +295,32 @@ def checked_keywords(place: Place) -> set[str]:
 def only_beside(keyword: str, companions: set[str], keywords: set[str], place: Place) -> None:
     if others := keywords - companions - {keyword, "type"}:
         raise place.refusal(f"{min(others)!r} is not supported beside {keyword!r}", "Merge the two by hand")
+
+
+def alternatives(place: Place, keywords: set[str]) -> list[Place] | None:
+    """None, unless the schema only points to others."""
+    for keyword in sorted(keywords & {"$ref", "allOf", "anyOf", "oneOf"}):
+        only_beside(keyword, set(), keywords, place)
+        if keyword == "$ref":
+            return [target(place)]
+        return [place.child(keyword, index) for index in range(len(place.schema[keyword]))]
+    return None
+
+
+def tells_apart(name: str, members: list[tuple[int, dict[str, Any]]]) -> bool:
+    """Given the properties of each branch's objects: whether this one never has the same value in two branches."""
+    owners: dict[str | int, int] = {}
+    for branch, properties in members:
+        match properties.get(name):
+            case {"const": value}:
+                values = [value]
+            case {"enum": list(values)} if len(values) <= MAX_ALTERNATIVES:
+                pass
+            case _:
+                return False
+        if not all(isinstance(each, str | int) and owners.setdefault(each, branch) == branch for each in values):
+            return False
+    return True
 
 
 def target(place: Place) -> Place:
@@ -288,7 +335,7 @@ def target(place: Place) -> Place:
     return found
 
 
-def admits(schema: dict[str, Any], types: frozenset[str], value: Any) -> bool:
+def admits(schema: dict[str, Any], types: Names, value: Any) -> bool:
     """Whether a value of an enum also passes the keywords beside it."""
     if "const" in schema and spelling(value) != spelling(schema["const"]):
         return False
