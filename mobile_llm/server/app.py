@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from importlib import resources
@@ -55,12 +56,13 @@ class App:
         await self.router({**scope, "app": self}, receive, send)
 
     async def chat_completion(self, request: Request) -> Response:
-        return await self.accept(chat_order(await read_object(request), self.names), ChatFormat)
+        return await self.accept(request, chat_order, ChatFormat)
 
     async def completion(self, request: Request) -> Response:
-        return await self.accept(completion_order(await read_object(request), self.names), CompletionFormat)
+        return await self.accept(request, completion_order, CompletionFormat)
 
-    async def accept(self, order: Order, form: type[Format]) -> Response:
+    async def accept(self, request: Request, read: Callable[..., Order], form: type[Format]) -> Response:
+        order = await run_in_threadpool(read, await read_object(request), self.names)  # it compiles the schemas
         if refusal := await run_in_threadpool(self.llm.governor.refusal):
             raise Failure(503, refusal.reason, "device_unavailable", retry_after=refusal.retry_after)
         job = Job(partial(answer, self.llm, order))

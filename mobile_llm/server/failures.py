@@ -19,14 +19,19 @@ class Failure(MobileLLMError):
         self, status: int, message: str, code: str | None = None, param: str | None = None, retry_after: int = 0
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param, self.retry_after = status, code, param, retry_after
+        self.status, self.code, self.param = status, code, param
+        self.headers = {"Retry-After": str(retry_after)} if retry_after else {}
+        if status == 401:
+            self.headers["WWW-Authenticate"] = "Bearer"
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, Failure):
             return error
         if isinstance(error, HTTPException):
-            return cls(error.status_code, f"{error.detail}. Try POST /v1/chat/completions or GET /v1/models.")
+            failure = cls(error.status_code, f"{error.detail}. Try POST /v1/chat/completions or GET /v1/models.")
+            failure.headers.update(error.headers or {})  # a 405 must say what is allowed
+            return failure
         if isinstance(error, PromptTooLongError):
             return cls(400, str(error), "context_length_exceeded")
         if isinstance(error, MobileLLMError):
@@ -42,10 +47,7 @@ class Failure(MobileLLMError):
 
     def response(self) -> Response:
         response = json_response(self.body(), self.status)
-        if self.retry_after:
-            response.headers["Retry-After"] = str(self.retry_after)
-        if self.status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
+        response.headers.update(self.headers)
         return response
 
 

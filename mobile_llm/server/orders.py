@@ -1,6 +1,7 @@
 """A request's parameters, read into an order for the model. Each is honoured, or refused by name."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 SAMPLING = ["max_tokens", "stop", "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"]
 SAMPLING += ["top_k", "min_p", "repeat_penalty", "ignore_eos"]
 LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata")  # they ask for nothing
+BLANK = {"stop": "", "max_tokens": -1}  # what apps send for an empty field
 # Parameters that we can honour only at the values that change nothing.
 NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
@@ -27,9 +29,13 @@ NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
     "verbosity": ["medium"],
+    "repetition_penalty": [1],
+    "cache_prompt": [True],
     "prompt_cache_retention": ["in_memory"],
     "stream_options.include_obfuscation": [False],
 }
+# Apps send these when they cannot be told another name. They never mean a GGUF file, unlike gpt-oss or gpt2.
+STAND_IN = re.compile(r"default|(?:chat)?gpt-\d.*|o\d(?:-.*)?", re.IGNORECASE)
 THINK_OF_EFFORT = {"none": False, "medium": True}  # a template has a switch, and no levels
 TEXT = Rule("a string", lambda value: isinstance(value, str))
 OBJECT = Rule("an object", lambda value: isinstance(value, dict))
@@ -78,7 +84,7 @@ class Parameters:
 
 
 def check_model(asked: str, names: Collection[str]) -> None:
-    if asked.lower() not in {name.lower() for name in names}:
+    if asked.lower() not in {name.lower() for name in names} and not STAND_IN.fullmatch(asked):
         message = f"This server runs {next(iter(names))!r}, not {asked[:80]!r}. Ask for that, or leave out model."
         raise Failure(404, message, "model_not_found", "model")
 
@@ -133,6 +139,9 @@ def common(given: Parameters, names: Collection[str]) -> Order:
         check_model(model, names)
     for label in LABELS:
         given.take(label)
+    for name, nothing in BLANK.items():
+        if given.left.get(name) == nothing:
+            given.take(name)
     options = {name: given.take(name, RULES[name]) for name in SAMPLING}
     stops = [options["stop"]] if isinstance(options["stop"], str) else options["stop"] or []
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):

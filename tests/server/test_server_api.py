@@ -90,6 +90,7 @@ def test_a_stream_has_one_id_then_usage_then_done(says):
         ({"max_completion_tokens": 3, "max_tokens": 5}, "abc", "length"),
         ({"max_tokens": 3, "logit_bias": {str(ord("z")): 100}}, "zzz", "length"),
         ({"n": 1, "store": False, "user": "me", "stop": None, "tools": [], "tool_choice": "none"}, "abcdef", "stop"),
+        ({"stop": "", "max_tokens": -1, "extra_body": {"repetition_penalty": 1.0}}, "abcdef", "stop"),
     ],
 )
 def test_parameters_take_effect(says, parameters, content, reason):
@@ -160,8 +161,15 @@ def test_plain_completion_streams_logprobs(says):
 def test_models(shared):
     assert [model.id for model in shared.client.models.list()] == ["scripted"]
     assert shared.client.models.retrieve("scripted").id == "scripted"
-    with pytest.raises(openai.NotFoundError, match="runs 'scripted'"):
-        shared.client.chat.completions.create(model="gpt-4o", messages=HI)
+    for other in ("smollm2-360m", "gpt-oss-20b", "olmo"):
+        with pytest.raises(openai.NotFoundError, match="runs 'scripted'"):
+            shared.client.chat.completions.create(model=other, messages=HI)
+
+
+@pytest.mark.parametrize("name", ["gpt-3.5-turbo", "gpt-4o", "o3-mini", "default"])
+def test_a_name_that_apps_hard_code_is_answered_under_the_true_one(says, name):
+    completion = says("Hello.").client.chat.completions.create(model=name, messages=HI)
+    assert (completion.model, completion.choices[0].message.content) == ("scripted", "Hello.")
 
 
 def test_the_stream_helper_gets_two_calls_with_their_indexes(says):
@@ -248,7 +256,7 @@ def test_json_object(says):
         ({"temprature": 1}, "temprature"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": 10**400}, "temperature"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"stream": "yes"}, "stream"),
         ({"stop": ["a"] * 33}, "stop"),
         ({"stop": "a" * 1001}, "stop"),

@@ -17,7 +17,7 @@ from mobile_llm.engine import chats
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors
-from mobile_llm.server import access, body
+from mobile_llm.server import access, body, tools
 from mobile_llm.server.worker import MAX_WAITING, Job
 from mobile_llm.storage import config_dir
 
@@ -127,6 +127,7 @@ def test_a_body_that_never_ends_times_out(served, monkeypatch):
 def test_wrong_routes_answer_in_the_same_shape(served, method, path, status):
     response = served.request(method, path)
     assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
+    assert response.headers.get("allow") == {405: "POST"}.get(status)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +150,20 @@ def test_health_gives_the_device_and_the_speed(served):
     health = served.request("GET", "/health").json()
     assert (health["device"]["backend"], health["model"], health["context"]) == ("numpy", "scripted", 4096)
     assert health["tokens_per_second"] > 0
+
+
+def test_a_slow_schema_holds_up_nobody_else(served, monkeypatch):
+    begun, answered = threading.Event(), threading.Event()
+    monkeypatch.setattr(tools, "Schema", lambda schema: (begun.set(), answered.wait(5)))
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(
+            served.post, response_format={"type": "json_schema", "json_schema": {"schema": {"const": 1}}}
+        )
+        assert begun.wait(5)
+        assert served.chat().choices[0].message.content == "Hello."
+        assert not slow.done()
+        answered.set()
+        assert slow.result().json()["choices"][0]["message"]["content"] == "1"
 
 
 @pytest.mark.parametrize("stream", [False, True])
