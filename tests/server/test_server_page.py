@@ -109,6 +109,13 @@ def test_a_reply_is_rendered_saved_and_there_after_a_reload(page):
     assert eventually(lambda: page.texts(".text h2") == ["Sorting in Python"])
 
 
+def test_markdown_as_models_write_it(page):
+    page.ask("Hi", "Title\n===\n- a\n\t- b\n\n## End ##\n| Cost | N |\n|--|--:|\n| n log n | `a\\|b` |")
+    assert page.texts(".text h1, .text h2, li li, td") == ["Title", "b", "End", "n log n", "a|b"]
+    assert page.find("td:last-child").value_of_css_property("text-align") == "right"
+    assert page.driver.get_log("browser") == []
+
+
 def test_model_text_stays_text(page):
     page.ask("<b>Hi</b>", MARKUP)
     assert page.texts("main img, main script, main b, main em") == []

@@ -4,6 +4,7 @@ const MAX_NESTING = 8;
 const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
+const UNDERLINE = /^ {0,3}={3,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
 const DIVIDER = /^(?=.*\|)(?=.*-)[ |:-]+$/;
@@ -59,7 +60,7 @@ function blocks(lines, depth) {
       nodes.push(element("pre", {}, [element("code", {}, [outdent(code, indent.length).join("\n")])]));
     } else if ((match = HEADING.exec(line))) {
       at++;
-      nodes.push(element(`h${match[1].length}`, {}, inline(match[2])));
+      nodes.push(element(`h${match[1].length}`, {}, inline(match[2].replace(/ #{1,6} ?$/, ""))));
     } else if (RULE.test(line)) {
       at++;
       nodes.push(element("hr"));
@@ -69,15 +70,19 @@ function blocks(lines, depth) {
     } else if ((match = ITEM.exec(line))) {
       at++;
       const [marker, indent, number] = match;
-      const rest = takeWhile((next) => !next.trim() || next.startsWith(`${indent}  `));
+      const rest = takeWhile((next) => !next.trim() || next.startsWith(`${indent}  `) || next.startsWith("\t"));
       const content = blocks([line.slice(marker.length), ...outdent(rest, marker.length)], depth + 1);
       const tag = number ? "ol" : "ul";
       if (nodes.at(-1)?.localName !== tag) nodes.push(element(tag));
       nodes.at(-1).append(element("li", number ? { value: Number(number) } : {}, content));
     } else if (atTable()) {
+      const sides = cells(lines[at + 1]).map((rule) => (!rule.endsWith(":") ? "" : rule[0] === ":" ? "center" : "right"));
       at += 2;
-      const rows = [row("th", line), ...takeWhile((next) => next.includes("|")).map((next) => row("td", next))];
-      nodes.push(element("div", { className: "table" }, [element("table", {}, rows)]));
+      const rows = takeWhile((next) => next.includes("|")).map((next) => row("td", next, sides));
+      nodes.push(element("div", { className: "table" }, [element("table", {}, [row("th", line, sides), ...rows])]));
+    } else if (UNDERLINE.test(lines[at + 1] ?? "")) {
+      at += 2;
+      nodes.push(element("h1", {}, inline(line)));
     } else {
       nodes.push(element("p", {}, inline(takeWhile((next) => inParagraph(next) && !atTable()).join("\n"))));
     }
@@ -86,12 +91,17 @@ function blocks(lines, depth) {
 }
 
 function outdent(lines, width) {
-  return lines.map((line) => line.slice(Math.min(width, line.search(/[^ ]|$/))));
+  return lines.map((line) => line.slice(line[0] === "\t" && width ? 1 : Math.min(width, line.search(/[^ ]|$/))));
 }
 
-function row(tag, line) {
-  const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", {}, cells.map((cell) => element(tag, {}, inline(cell.trim()))));
+function cells(line) {
+  return line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+}
+
+function row(tag, line, sides) {
+  const views = cells(line).map((cell) => element(tag, {}, [element("div", {}, inline(cell))]));
+  views.forEach((view, column) => (view.style.textAlign = sides[column] ?? ""));
+  return element("tr", {}, views);
 }
 
 function inline(text) {
