@@ -37,7 +37,8 @@ def command(model: str | None, as_json: bool, **flags: Any) -> None:
     with request_for(model, flags) as request, ThreadPoolExecutor(1) as pool:
         sensors = pool.submit(sensor_report)
         choice = Choice(request, terminal.progress, afresh=True)
-        report: Report = {"system": system(), "cpu": diagnosis.machine(), "routes": diagnosis.driver_routes()}
+        report: Report = {"system": system(), "cpu": diagnosis.machine()}
+        report["routes"] = diagnosis.driver_routes(terminal.progress)
         report |= {"devices": diagnosis.devices(choice), **diagnosis.decide(choice)}
         report["bytes_per_second"] = diagnosis.memory_speeds(choice)
         report["sensors"] = [dataclasses.asdict(sensor) for sensor in sensors.result()]

@@ -126,7 +126,8 @@ def _how_to_install() -> str:
 def _search(extension: Path, progress: Progress | None, *, thorough: bool) -> list[Attempt]:
     from mobile_llm.device import child  # a warm start has no use for it
 
-    attempts, hangs, record = [], 0, _record(extension)
+    attempts: list[Attempt] = []
+    hangs, record = 0, _record(extension)
     progress = progress or (lambda *_: None)
     for route in routes.candidates():
         progress(SEARCHING, len(attempts), 0)

@@ -37,7 +37,7 @@ def model(tmp_path):
 
 def test_doctor_reports_each_kernel_and_nothing_personal(model, monkeypatch, capsys):
     lost = driver.Attempt(Route("file", f"{Path.home()}/lib/libOpenCL.so"), driver.NOTHING, "libfoo.so not found")
-    monkeypatch.setattr(driver, "survey", lambda: [lost])
+    monkeypatch.setattr(driver, "survey", lambda progress: [lost])
     monkeypatch.setattr(diagnosis, "memory_speeds", lambda _: [{"place": "the CPU", "read": 12.34e9}])
     assert execute(["doctor", model, "--device", "cpu"]) == 0
     text = capsys.readouterr().out

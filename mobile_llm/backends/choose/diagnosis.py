@@ -25,10 +25,10 @@ PROFILE_FIELDS = (
 )
 
 
-def driver_routes() -> list[Report]:
+def driver_routes(progress: driver.Progress) -> list[Report]:
     """Each is tried afresh."""
     try:
-        attempts = driver.survey()
+        attempts = driver.survey(progress)
     except DeviceError as error:
         cause, _, step = str(error).partition("\n")
         return [{"route": "pyopencl", "works": False, "taken": False, "message": cause, "next_step": step}]
