@@ -12,5 +12,8 @@ def command(model: str) -> None:
     as :Q4_K_M, to choose a quantisation. Llama checkpoints in safetensors are converted to Q8_0, Q4_0 or F16.
     """
     from mobile_llm.engine import supported
+    from mobile_llm.weights.gguf_file import GGUFFile
 
-    terminal.echo(str(supported.fetch(model, terminal.progress)))
+    with GGUFFile(supported.fetch(model, terminal.progress)) as file:
+        supported.check(file)
+        terminal.echo(str(file.path))

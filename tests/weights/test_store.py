@@ -400,6 +400,7 @@ def test_commands(capsys):
     assert run("list").out == "" and run("list", "--json").out == "[]\n"
     interrupt("me/tiny")
     assert "Unfinished: me/tiny:Q4_0 holds 1 MB" in run("list").err
+    assert "is not a GGUF file" in run("pull", __file__, status=1).err
     path = run("pull", "me/tiny").out.strip()
     assert run("list").out.split() == ["me/tiny:Q4_0", "2", "MB"]
     assert json.loads(run("list", "--json").out) == [{"name": "me/tiny:Q4_0", "size": len(MODEL), "path": path}]
