@@ -3,16 +3,19 @@
 import json
 import os
 import random
+import re
 import subprocess
 from functools import cache
 from pathlib import Path
 
 import pytest
+import regex
 from support.text_files import TOOLS, open_template
 
 from mobile_llm.text.chat_template import ChatTemplate
 from mobile_llm.text.stream import ReplyStream
 from mobile_llm.text.tokenizer import Tokenizer
+from mobile_llm.text.words import word_rule
 from mobile_llm.weights.gguf_file import GGUFFile
 
 PEER = Path(os.environ.get("MOBILE_LLM_PEER", ""))
@@ -72,6 +75,24 @@ def test_random_text_as_llama_cpp(name, pre):
     expected = ask_peer(LLAMA_CPP, {"path": str(path), "pre": pre, "texts": texts})
     for text, ids in zip(texts, expected, strict=True):
         assert tokenizer.encode(text, special=True) == ids, repr(text)
+
+
+SPLIT_BY_TOKENIZERS = """
+from tokenizers import Regex, pre_tokenizers
+rule = pre_tokenizers.Split(Regex(question["pattern"]), "isolated")
+print(json.dumps([[word for word, _ in rule.pre_tokenize_str(text)] for text in question["texts"]]))
+"""
+
+
+@pytest.mark.parametrize(("pre", "case"), [("tekken", "TEKKEN"), ("gpt-4o", "GPT4O")])
+def test_cased_rules_as_their_own_tokenizers(pre, case):
+    """llama.cpp quotes each model's own pattern in a comment."""
+    source = (PEER / "llama.cpp/src/llama-vocab.cpp").read_text()
+    pattern = json.loads(re.search(rf'case LLAMA_VOCAB_PRE_TYPE_{case}:.*?// ("[^\n]*")', source, re.DOTALL)[1])
+    atoms, rng = [*"  \n/.1aZÉéЖжßẞǅʰ你\u0301İıΣς", "'s", "'LL", "Привет", "ÉCOLE"], random.Random(2)
+    texts = ["".join(rng.choices(atoms, k=rng.randrange(1, 20))) for _ in range(2000)]
+    for text, words in zip(texts, ask_peer(SPLIT_BY_TOKENIZERS, {"pattern": pattern, "texts": texts}), strict=True):
+        assert regex.findall(word_rule(pre).pattern, text) == words
 
 
 def test_end_tokens():

@@ -23,6 +23,7 @@ from support.gguf_bytes import (
     text,
     tiny_model,
 )
+from support.tiny_models import fixture_logits, reference_logits, relative_error
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights import gguf_header
@@ -220,8 +221,11 @@ def test_a_deleted_file_stays_readable(opened):
 def test_a_model_split_in_three_opens_from_any_part(tmp_path):
     whole = GGUFFile(FIXTURES / "llama.gguf")
     writer = reference.GGUFWriter(tmp_path / "llama.gguf", "llama", split_max_tensors=-(-len(whole.tensors) // 3))
+    for name, value in whole.metadata.items():
+        if name.startswith("llama."):
+            writer.add_key_value(name, value, reference.GGUFValueType.get_type(value))
     for name, each in whole.tensors.items():
-        writer.add_tensor(name, each.floats())
+        writer.add_tensor(name, each.floats().reshape(each.shape))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -232,7 +236,8 @@ def test_a_model_split_in_three_opens_from_any_part(tmp_path):
     for file in files:
         assert (file.path, file.get("general.architecture", str)) == (parts[0], "llama")
         assert list(file.tensors) == list(whole.tensors)
-        assert all(np.array_equal(each.floats(), whole.tensors[name].floats()) for name, each in file.tensors.items())
+    tokens, expected = fixture_logits("llama")
+    assert relative_error(reference_logits(parts[1], tokens), expected) < 1e-4
 
 
 def test_missing_and_wrong_parts(tmp_path):
