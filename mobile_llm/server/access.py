@@ -38,12 +38,17 @@ def checked_key(key: str, source: str) -> str:
 def stored_key() -> str:
     """Made on first use. Deleting the file gives a new one."""
     path = config_dir() / "api-key"
-    if not path.exists():
-        with replacing(path) as file:
-            file.write(f"{secrets.token_urlsafe(24)}\n".encode())
-    if path.stat().st_mode & 0o077:
-        path.chmod(0o600)
-    return checked_key(path.read_text("utf-8-sig", "replace").strip(), str(path))
+    try:
+        if not path.exists():
+            with replacing(path) as file:
+                file.write(f"{secrets.token_urlsafe(24)}\n".encode())
+        if path.stat().st_mode & 0o077:
+            path.chmod(0o600)
+        return checked_key(path.read_text("utf-8-sig", "replace").strip(), str(path))
+    except OSError as error:
+        raise MobileLLMError(
+            f"Cannot keep the key in {path}: {error.strerror}. Mend that, or give --api-key."
+        ) from None
 
 
 def is_loopback(listener: socket.socket) -> bool:

@@ -69,5 +69,5 @@ def test_the_service_runs_the_server_and_stays_down_after_a_refusal(tmp_path):
         return subprocess.check_output(["sh", *arguments], cwd=SERVICE, env=environment, text=True)
 
     assert output("run") == "mobile-llm serve\n"
-    assert output("finish", "1", "0") == f"sv down {SERVICE}\n"
+    assert output("finish", "1", "0") == output("finish", "127", "0") == f"sv down {SERVICE}\n"
     assert output("finish", "-1", "9") == output("finish", "0", "0") == ""

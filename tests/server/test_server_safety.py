@@ -85,6 +85,10 @@ def test_the_key_is_private_and_stays():
     path.write_text("\n")
     with pytest.raises(MobileLLMError, match="api-key"):
         access.stored_key()
+    path.unlink()
+    path.mkdir(0o700)
+    with pytest.raises(MobileLLMError, match="give --api-key"):
+        access.stored_key()
 
 
 @pytest.mark.parametrize(
