@@ -177,6 +177,8 @@ def test_bounds_are_exact_in_both_directions(kind, bounds):
     if kind == "number":
         texts += ["0.1", "0.10000000000000001", "0.1000000000000001", "0.09", "-7.5", "-7.49", "105.25", "105.251"]
         texts += ["99.999999999999999999", "99.9999", "5.0", "5.01", "-0.001", "-12.0", "-11.99"]
+        texts += ["-0.0", "-12.01", "-8.25", "-7.51", "0.11", "105.249", "105.26", "4.999"]
+        assert not accepts(schema, "2.5e9") and not accepts(schema, "-8.5e9")
     for text in texts:
         assert accepts(schema, text) == Draft202012Validator(schema).is_valid(json.loads(text)), text
 

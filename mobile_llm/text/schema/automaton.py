@@ -11,11 +11,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.text.schema.numbers import ANY_DECIMAL
 from mobile_llm.text.schema.rules import Array, Choice, Literals, Number, Object, Rule, Schema, String
 
 MAX_REMEMBERED = 100_000  # frames, summed over the remembered transitions
 MAX_OPEN = 1024  # frames in a state and its insides: a byte takes time for each
 MAX_INDENT = 32
+SETTLED = Number(ANY_DECIMAL)
 QUOTE, BACKSLASH, COMMA, COLON, SPACE, NEWLINE = b'"\\,: \n'
 
 
@@ -241,7 +243,10 @@ class Automaton:
                 yield None if literal == text else InLiteral(frame.rule, text)
         elif isinstance(frame, InNumber):
             if digits := frame.rule.range.extend(frame.text, byte):
-                yield InNumber(frame.rule, digits)
+                if frame.rule.range.settles(digits):  # from here on, such numbers share their states and masks
+                    yield InNumber(SETTLED, b"1." + b"1" * len(digits.partition(b".")[2]))
+                else:
+                    yield InNumber(frame.rule, digits)
                 if frame.rule.range.holds(digits):
                     yield None
         elif isinstance(frame, Unopened):

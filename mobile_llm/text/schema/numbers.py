@@ -62,7 +62,20 @@ class Range:
         units = (10 ** (self.places - len(fraction) + more) for more in range(more_digits + 1))
         return any(max(low, digits * unit) <= min(high, (digits + 1) * unit - 1) for unit in units)
 
+    def settles(self, text: bytes) -> bool:
+        """Whether a bounded number is past its point, and in range whatever digits follow."""
+        whole, point, fraction = text.lstrip(b"-").partition(b".")
+        if not (self.bounded and point):
+            return False
+        low, high = (-self.high, -self.low) if text.startswith(b"-") else (self.low, self.high)
+        digits, unit = int(whole + fraction), 10 ** (self.places - len(fraction))
+        return low <= digits * unit and (digits + 1) * unit - 1 <= high
+
     def holds(self, text: bytes) -> bool:
         if not self.syntax.fullmatch(text):
             return False
         return not self.bounded or self.low <= Fraction(text.decode()) * 10**self.places <= self.high
+
+
+ANY_DECIMAL = Range({}, integer=False)
+ANY_DECIMAL.syntax = DECIMAL
