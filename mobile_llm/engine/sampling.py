@@ -63,6 +63,11 @@ class Sampler:
 
     def choose(self, candidates: Candidates, all_logits: Callable[[], Floats]) -> int:
         """Changes nothing, so it may be asked again after a device's failure."""
+        if self.constraint and self.constraint.room >= 0:  # inside a string
+            best = int(candidates.tokens[candidates.logits == candidates.logits.max()].min())
+            closing = self.constraint.closing_instead(best, best in self.end_tokens)
+            if closing is not None and not {best, closing} & self.options.logit_bias.keys():
+                return closing
         token = self._from_candidates(candidates)
         return self._from_all(all_logits()) if token is None else token
 

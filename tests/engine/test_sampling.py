@@ -43,6 +43,7 @@ class Allowed:
     """A constraint that always allows the same tokens."""
 
     complete = False
+    room = -1  # never inside a string
 
     def __init__(self, mask):
         self.mask, self.allows, self.advance = lambda: mask, lambda token: mask[token], lambda token: None

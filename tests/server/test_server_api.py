@@ -244,6 +244,14 @@ def test_parse_with_a_nested_schema(says):
     assert completion.choices[0].message.parsed == Home(pets=[Pet(name="<think>Rex", age=3)])
 
 
+@pytest.mark.parametrize("rest", ["", '",'])
+def test_a_model_that_is_done_with_a_string_does_not_run_on(rest):
+    with scripted(user_defined=['",']) as served:
+        served.llm.replies = ['{"city": "Oslo' + rest]
+        content = served.chat(response_format=json_schema(WEATHER), seed=1).choices[0].message.content
+    assert json.loads(content) == {"city": "Oslo"}
+
+
 def test_json_object(says):
     content = says('{"a": [1]} Done.').chat(response_format={"type": "json_object"}).choices[0].message.content
     assert content == '{"a": [1]}'
