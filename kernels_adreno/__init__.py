@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUVariant, axis, for_each_dot
+from mobile_llm.weights.quants.layout import Layout
 
 HERE = Path(__file__).parent
 WAVE = 64
@@ -30,8 +31,8 @@ class AdrenoVariant(GPUVariant):
     def stages(self, tier: int) -> bool:
         return tier == self.chunk and self.dot != "float" and self.local_bytes >= 16384
 
-    def tile_for(self, tier: int) -> Path:
-        return HERE / "tile.cl" if self.stages(tier) else super().tile_for(tier)
+    def tile_for(self, layout: Layout, tier: int) -> Path:
+        return HERE / "tile.cl" if self.stages(tier) else super().tile_for(layout, tier)
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         # Where 64-bit offsets are miscompiled, buffers are left to the float form.

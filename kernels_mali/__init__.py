@@ -6,7 +6,7 @@ from pathlib import Path
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUVariant, axis, for_each_dot
 from mobile_llm.kernels.variant import FEW_TOKENS
-from mobile_llm.weights.quants.layout import Layout
+from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 HERE = Path(__file__).parent
 WARP = 16
@@ -22,16 +22,28 @@ class MaliVariant(GPUVariant):
     tile_rows: int = 32  # two cache lines: half a warp, or a whole one of Bifrost's
     lanes: int = 2 * WARP
     prefill_tokens: int = 3  # 4 x 4 sums, as many products and half a block leave too few registers for addresses
+    decode_blocks: int = 8
+    run_tokens: int = 1
+    queries: int = 4
     flush_every: int = 24  # the driver holds work back until it is flushed
 
     def primitives(self) -> list[Path]:
         return [HERE / "halves.cl"] * self.has_half + [HERE / "image.cl"] * self.image + [HERE / "dot.cl"]
 
-    def tile_for(self, tier: int) -> Path:
-        return HERE / "tile.cl" if tier != FEW_TOKENS and self.dot != "float" else super().tile_for(tier)
+    def prefill_tile(self, layout: Layout) -> tuple[int, int]:
+        """A type with two planes or two scales to a block is dear to unpack: fewer rows then meet more tokens."""
+        dear = layout.quant and (len(layout.quant.planes) > 1 or layout.quant.group < BLOCK)
+        return (2, 8) if dear and self.dot != "float" else super().prefill_tile(layout)
+
+    def tile_for(self, layout: Layout, tier: int) -> Path:
+        return HERE / "tile.cl" if self._by_halves(layout, tier) else super().tile_for(layout, tier)
 
     def unroll(self, layout: Layout, tier: int) -> int:
-        return 2 if layout.step == 64 and tier == self.chunk and self.dot != "float" else super().unroll(layout, tier)
+        """Where a step is two blocks, writing both out saves choosing between their scales."""
+        return 2 if self._by_halves(layout, tier) and layout.step == 2 * BLOCK else super().unroll(layout, tier)
+
+    def _by_halves(self, layout: Layout, tier: int) -> bool:
+        return self.dot != "float" and (tier == 1 or (tier > FEW_TOKENS and self.prefill_tile(layout)[0] == 4))
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         return [

@@ -24,10 +24,14 @@
     } \
 }
 
+INLINE void multiply_block(STEP_ARGUMENTS, CURSOR body, int block, int i) {
+    ints products[TOKENS];
+    HALF_BLOCK(0)
+    HALF_BLOCK(1)
+}
+
+#define MULTIPLY(i) multiply_block(sums, weights, at, x_records, x, cols, count, on_chip, body, run * UNROLL + i, i)
+
 INLINE void multiply_step(STEP_ARGUMENTS) {
-    EACH_BLOCK {
-        ints products[TOKENS];
-        HALF_BLOCK(0)
-        HALF_BLOCK(1)
-    }
+    EACH_RUN { TIMES(UNROLL, MULTIPLY) }
 }

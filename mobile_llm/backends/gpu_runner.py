@@ -33,7 +33,7 @@ class GroupTooLarge(DeviceError):
 
 class GPURunner(Runner):
     def __init__(self, variant: GPUVariant, profile: Profile, device: Any) -> None:
-        self.variant, self.profile = variant, profile
+        self.variant, self.profile, self.device = variant, profile, device
         self._cl, self._queue = load_opencl(), open_queue(profile, device)
         self._kernels: dict[Launch, Any] = {}
         self._memory: dict[Buffer, Any] = {}

@@ -20,6 +20,7 @@ Change = dict[str, Any]  # new values for fields of a variant
 Axis = list[Change]
 
 LARGEST_BUFFER = 1 << 30  # kernels index with 32 bits
+MOST_QUERIES = 8  # of an attention group
 PAIR_TABLE_BYTES = 1024
 STANDARDS = {"khr": "CL3.0", "qcom": "CL2.0"}  # that a dot product is built with
 
@@ -49,19 +50,21 @@ class GPUVariant(Variant):
     busy_lanes: int  # that fill the device; columns are sliced until a matrix has this many
     prefill_group: int = 128
     prefill_tokens: int = 4  # of a lane, which has 4 rows
-    pair_table: bool = False  # IQ4 is looked up in local memory, two weights at a time
     polling: bool = False  # the host stays awake while it waits
     flush_every: int = 0  # launches; 0 flushes only the first few and the last
 
-    float_tokens: int = 4
+    decode_blocks: int = 2  # that are written out
+    run_tokens: int = 4  # that tile.cl takes or skips together
+    float_tokens: int = 4  # of a lane in prefill, against weights that are floats
     most_slices: int = 16
-    loads_ahead: int = 8  # of attention, which hide the time that each takes
-    queries: int = 8  # that attention keeps sums for in registers
+    loads_ahead: int = 4  # of attention, which hide the time that each takes
+    queries: int = MOST_QUERIES  # that attention keeps sums for in registers
     vector: int = 4
     tile_rows: int = 32
     lanes: int = 32
     chunk: int = 64
     span: int = 128
+    most_splits: int = 32
     store_tokens: int = 1
     tile: Path = CL / "gpu/tile.cl"
     in_groups: bool = True
@@ -69,14 +72,14 @@ class GPUVariant(Variant):
     @classmethod
     def fitting(cls, profile: Profile, **fields: Any) -> Self:
         """The float form, within a device's limits."""
+        desktop = {"loads_ahead": 8, "decode_blocks": 8, "most_splits": min(max(32, 4 * profile.compute_units), 512)}
         variant = cls(
             forced_inline=profile.vendor not in ("adreno", "mali"),
-            most_splits=min(max(32, 2 * profile.compute_units), 256),
             local_bytes=min(profile.local_bytes, 32768),
             most_lanes=power_of_two_below(min(profile.max_group, profile.local_bytes // 128)),
             memory=profile.memory_strategies[0],
-            busy_lanes=profile.compute_units * 1024,
-            **fields,
+            busy_lanes=_busy_lanes(profile),
+            **(fields if profile.shares_ram else fields | desktop),
         )
         return replace(variant, mad="fma" if profile.vendor == "nvidia" else variant.mad).within(variant.most_lanes)
 
@@ -91,14 +94,13 @@ class GPUVariant(Variant):
         return (
             f"{self.memory} {'image' if self.image else 'buffer'} group={self.group} rows={self.decode_rows} "
             f"busy={self.busy_lanes} prefill={self.prefill_group}x{self.prefill_tokens} "
-            f"iq4={'table' if self.pair_table else 'logic'} flush={self.flush_every} "
-            f"{'polling' if self.polling else 'blocking'}"
+            f"flush={self.flush_every} {'polling' if self.polling else 'blocking'}"
         )
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         """What is worth timing, the likeliest gain first."""
-        busy = profile.compute_units * 1024
-        axes = [
+        busy = _busy_lanes(profile)
+        return [
             axis("busy_lanes", busy // 4, busy, busy * 4, *[busy // 2, busy * 2] * thorough),
             axis("group", 64, 128, 256, *[32] * thorough),
             axis("polling", False, True),
@@ -106,19 +108,18 @@ class GPUVariant(Variant):
             axis("decode_rows", 2, 4),
             axis("prefill_group", 64, 128, 256),
         ]
-        return axes + [axis("pair_table", False, True)] * (thorough and self.may_have_pair_table)
 
     @property
-    def may_have_pair_table(self) -> bool:
+    def pair_table(self) -> bool:
+        """Whether IQ4 is looked up in local memory, two weights at a time."""
         return self.dot not in ("float", "nvidia") and self.local_bytes >= 16 * PAIR_TABLE_BYTES
 
     @property
     def images(self) -> tuple[str, ...]:
         return ("weights",) if self.image else ()
 
-    @property
-    def merging_lanes(self) -> int:
-        return power_of_two_below(min(self.most_lanes, max(self.lanes, self.most_splits)))
+    def lanes_for(self, items: int) -> int:
+        return power_of_two_below(min(self.most_lanes, 256, max(self.lanes, 2 * items - 1)))
 
     def primitives(self) -> list[Path]:
         """The family's own files. One named halves.cl or image.cl stands in for the shared way."""
@@ -128,7 +129,7 @@ class GPUVariant(Variant):
         """Whether the tile copies activations into local memory."""
         return False
 
-    def tile_for(self, tier: int) -> Path:
+    def tile_for(self, layout: Layout, tier: int) -> Path:
         return CL / "gpu/float_tile.cl" if self.dot == "float" else self.tile
 
     def program(self, kernel: Kernel) -> str:
@@ -152,10 +153,11 @@ class GPUVariant(Variant):
     def matrix_prologue(self, layouts: tuple[Layout, ...], tier: int) -> str:
         table = self.pair_table and any(layout.quant and layout.quant.lookup for layout in layouts)
         staged = self.stages(tier) and layouts[0].quant is not None
-        return defines({"PAIR_TABLE": table, "STAGED": staged}) + read(CL / "gpu/on_chip.cl")
+        constants = {"PAIR_TABLE": table, "STAGED": staged, "RUN_TOKENS": self.run_tokens}
+        return defines(constants) + read(CL / "gpu/on_chip.cl")
 
-    def tile_source(self, tier: int) -> str:
-        return read(CL / "gpu/block.cl") + read(self.tile_for(tier))
+    def tile_source(self, layout: Layout, tier: int) -> str:
+        return read(CL / "gpu/block.cl") + read(self.tile_for(layout, tier))
 
     def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, tier: int) -> MatrixShape:
         if tier > FEW_TOKENS:
@@ -169,35 +171,47 @@ class GPUVariant(Variant):
         lanes = min(self.group, 128)
         group_rows = max(BLOCK, lanes // slices * 2)
         room = (self.local_bytes - PAIR_TABLE_BYTES * self.pair_table - 16) // (4 * group_rows * (slices + 1))
-        tokens = power_of_two_below(min(tier, room))
+        tokens = power_of_two_below(min(tier, room, self.float_tokens if self.dot == "float" else tier))
         return MatrixShape(2, lanes, group_rows, slices, tokens, tokens)
+
+    def prefill_tile(self, layout: Layout) -> tuple[int, int]:
+        """The rows and tokens of a lane."""
+        if layout.quant is None:
+            return 4, self.float_tokens
+        return 4, self.float_tokens // 2 if self.dot == "float" else self.prefill_tokens
 
     def _prefill_shape(self, layout: Layout, rows: int) -> MatrixShape:
         """The more tokens a group takes, the less often weights are read; 16 lanes side by side keep the reads wide."""
-        tokens = self.prefill_tokens if self.stages(self.chunk) else min(self.prefill_tokens, 4)
-        if layout.quant is None or self.dot == "float":  # whose weights, as floats, take more registers
-            tokens = self.float_tokens
-        if tokens > 8 and rows < 2048:  # too few lanes would have work
-            tokens = 8
+        vector, tokens = self.prefill_tile(layout)
+        if rows < 2048:  # too few lanes would have work
+            tokens = min(tokens, 8)
         token_lanes = power_of_two_below(min(self.chunk // tokens, self.prefill_group // 16))
-        group_rows = self.prefill_group // token_lanes * 4
-        return MatrixShape(4, self.prefill_group, group_rows, 1, tokens, tokens, token_lanes)
+        group_rows = self.prefill_group // token_lanes * vector
+        return MatrixShape(vector, self.prefill_group, group_rows, 1, tokens, tokens, token_lanes)
 
     def unroll(self, layout: Layout, tier: int) -> int:
-        return 2 if tier == 1 and self.dot != "float" else 1
+        return min(self.decode_blocks, layout.step // BLOCK) if tier == 1 and self.dot != "float" else 1
 
     def attention_shape(self, sharing: int, padded: int, tier: int) -> AttentionShape:
         chunk = max(64, self.lanes * self.vector)
         query_bytes = 4 * (padded + max(padded, self.lanes * self.vector) + chunk + 3)
-        queries = min(self.queries, (self.local_bytes - 8 * padded) // query_bytes)
+        queries = min(MOST_QUERIES, (self.local_bytes - 8 * padded) // query_bytes)
+        if queries > self.queries:  # two passes pad an odd number
+            queries -= queries % 2
         heads = largest_divisor(sharing, queries)
         tokens = power_of_two_below(queries // heads) if tier > FEW_TOKENS else 1
-        return AttentionShape(self.lanes, heads, tokens, chunk, unroll=self.loads_ahead, mix_unroll=self.loads_ahead)
+        passes = -(-heads * tokens // self.queries)
+        return AttentionShape(self.lanes, heads, tokens, chunk, self.loads_ahead, self.loads_ahead, passes)
 
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
         slices = largest_divisor(key_size, min(self.lanes, key_size // 4))
         columns = min(max(1, min(self.most_lanes, 64) // slices), -(-value_size // self.vector))
         return slices, columns, key_size // slices
+
+
+def _busy_lanes(profile: Profile) -> int:
+    """A desktop's memory is so far away that it takes four times the lanes to keep it busy."""
+    return profile.compute_units * (1024 if profile.shares_ram else 4096)
 
 
 def for_each_dot(plain: GPUVariant, fast: GPUVariant, profile: Profile, dots: tuple[str, ...]) -> list[GPUVariant]:
@@ -206,6 +220,5 @@ def for_each_dot(plain: GPUVariant, fast: GPUVariant, profile: Profile, dots: tu
     for dot in (*dots, "nvidia"):
         standard = STANDARDS.get(dot) if STANDARDS.get(dot) in profile.standards else None
         if dot in profile.dots and (standard or dot != "khr"):
-            variant = replace(fast, dot=dot, options=f"-cl-std={standard}" if standard else "")
-            variants.append(replace(variant, pair_table=variant.may_have_pair_table))
+            variants.append(replace(fast, dot=dot, options=f"-cl-std={standard}" if standard else ""))
     return [*variants, plain]

@@ -73,7 +73,7 @@ def matrix(
         if (first := layouts.index(layout)) < part:
             text += defines({f"multiply_{part}": f"multiply_{first}"})
             continue
-        loops = (variant.tile_source(tier) if layout.quant else "") + read(CL / "multiply.cl")
+        loops = (variant.tile_source(layout, tier) if layout.quant else "") + read(CL / "multiply.cl")
         unpack = unpacker(variant, layout, "cols" if variant.in_groups else cols)
         text += renamed(defines({"UNROLL": variant.unroll(layout, tier)}) + unpack + loops, f"_{part}")
     entry = "gpu/matmul.cl" if variant.in_groups and job == "matmul" else "ops/matrix.cl"
@@ -129,6 +129,7 @@ def attention(variant: Variant, heads: Heads, shape: AttentionShape, *, stores: 
         SOFTCAP=heads.softcap,
         HEADS=shape.heads,
         TOKENS=shape.tokens,
+        TOGETHER=-(-shape.heads * shape.tokens // shape.passes),
         CHUNK=shape.chunk,
         UNROLL=shape.unroll,
         MIX_UNROLL=shape.mix_unroll,

@@ -33,6 +33,7 @@ class AttentionShape:
     chunk: int  # a multiple of the cache's page
     unroll: int
     mix_unroll: int
+    passes: int = 1  # over each chunk, among which the queries are shared out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,16 +68,15 @@ class Variant(ABC):
         """The roles of the buffers that matrix kernels read as images."""
         return ()
 
-    @property
-    def merging_lanes(self) -> int:
-        """Of a group that joins the spans of decode attention."""
+    def lanes_for(self, items: int) -> int:
+        """Of a group that has about this many things to do, and that little else runs beside."""
         return self.lanes
 
     def matrix_prologue(self, layouts: tuple[Layout, ...], tier: int) -> str:
         """Source that a matrix kernel has once, whatever its types."""
         return ""
 
-    def tile_source(self, tier: int) -> str:
+    def tile_source(self, layout: Layout, tier: int) -> str:
         return read(self.tile)
 
     @abstractmethod

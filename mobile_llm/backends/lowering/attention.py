@@ -55,9 +55,11 @@ def attention(b: Builder, op: ops.Attention) -> None:
     sizes = {"HEAD_SIZE": cache.head_size, "PADDED": padded, "PARTIAL": library.partial_floats(padded)}
     groups = query_heads * -(-cache.head_size // 32)
     if variant.in_groups and not b.prefill:
-        join = library.simple(variant, "attention_merge", "", variant.merging_lanes, FORMS=forms, **sizes)
+        lanes = variant.lanes_for(variant.most_splits)
+        join = library.simple(variant, "attention_merge", "", lanes, FORMS=forms, **sizes)
     else:
-        join = library.simple(variant, "attention_join", UNITS=JOINED_UNITS, FORMS=forms, **sizes)
+        sizes |= {"UNITS": JOINED_UNITS, "ONE_SPAN": variant.in_groups}
+        join = library.simple(variant, "attention_join", FORMS=forms, **sizes)
         groups = -(-groups // JOINED_UNITS)
     arguments = [step, partial, window, span, splits, query_heads, *b.result(op, forms)]
     b.launch(join, arguments, lambda count, _: (groups, count, 1))

@@ -28,9 +28,11 @@ def matmul(b: Builder, op: ops.Matmul) -> None:
         parts += [replace(piece, first_row=column + piece.first_row) for piece in own]
         column += sum(tensor.rows for tensor in tensors)
     inputs, result = _inputs(b, op.x, forms_for(op.weights)), b.result(op, AS_FLOATS)
-    together = 1 if b.prefill and b.variant.in_groups else MOST_PARTS
-    for start in range(0, len(parts), together):
-        _launch(b, parts[start : start + together], op.x.width, inputs, result, bias=op.bias, scale=op.scale)
+    for start in range(0, len(parts), MOST_PARTS):
+        joined = parts[start : start + MOST_PARTS]
+        # On a GPU only a single token gains by one launch; apart, the kernels are fewer and need fewer registers.
+        for own in [[part] for part in joined] if b.variant.in_groups and b.tokens > 1 else [joined]:
+            _launch(b, own, op.x.width, inputs, result, bias=op.bias, scale=op.scale, joined=joined)
 
 
 def gated_matmul(b: Builder, op: ops.GatedMatmul) -> None:
@@ -114,10 +116,14 @@ def _launch(
     scale: float = 1.0,
     cap: float = 0.0,
     count_at: int = COUNT,
+    joined: list[Piece] | None = None,
 ) -> None:
+    """`joined` are the parts that a single token takes in one launch, whose order of sums a few must follow."""
     layouts = tuple(part.layout for part in parts)
     side_by_side = [part.rows for part in (parts[:1] if activation else parts)]
-    shape = b.variant.matrix_shape(list(layouts), sum(side_by_side), cols, b.tokens)
+    alike = joined if joined and not b.prefill else parts
+    rows = parts[0].rows if activation else sum(part.rows for part in alike)
+    shape = b.variant.matrix_shape([part.layout for part in alike], rows, cols, b.tokens)
     features = {"bias": bias is not None, "softcap": bool(cap)}
     kernel = library.matrix(b.variant, layouts, cols, shape, b.tokens, forms=forms, activation=activation, **features)
     arguments: list[Argument] = [b.program.step, count_at, cols, *inputs, *result, parts[0].first_row]

@@ -7,6 +7,8 @@ from mobile_llm.backends.program import Argument
 from mobile_llm.kernels import library
 from mobile_llm.kernels.library import AS_FLOATS, AS_RECORDS
 
+GATE_SIZE = 512  # values of a group
+
 
 def spans_row(op: Op) -> bool:
     return isinstance(op, ops.Norm) and len(op.weight) == op.width
@@ -44,7 +46,7 @@ def _launch(
     size = len(norm.weight) if norm else op.width
     branch = add.y if add and isinstance(add.y, ops.Norm) and is_branch_norm(b, add.y) else None
     stages = {"ADD": bool(add), "BRANCH_NORM": bool(branch), "NORM": bool(norm), "HEAD": head}
-    kernel = library.simple(b.variant, "norm", SIZE=size, FORMS=forms, **stages)
+    kernel = library.simple(b.variant, "norm", "", b.variant.lanes_for(size // 32), SIZE=size, FORMS=forms, **stages)
     arguments: list[Argument] = [b.program.step, *b.floats(x), *b.floats(branch.x if branch else add and add.y)]
     arguments += [b.constant(branch.weight), float(branch.eps)] if branch else [b.nothing, 0.0]
     if add:
@@ -63,6 +65,7 @@ def gate(b: Builder, op: ops.Gate) -> None:
 
 def gate_into(b: Builder, result: Op, op: ops.Gate) -> None:
     forms = b.wanted(result)
-    kernel = library.simple(b.variant, "gate", WIDTH=op.width, ACTIVATION=f"ACTIVATION_{op.activation}", FORMS=forms)
+    sizes, groups = {"WIDTH": op.width, "SIZE": GATE_SIZE}, -(-op.width // GATE_SIZE)
+    kernel = library.simple(b.variant, "gate", ACTIVATION=f"ACTIVATION_{op.activation}", FORMS=forms, **sizes)
     arguments = [*b.floats(op.x), *b.floats(op.gate), *b.result(result, forms)]
-    b.launch(kernel, arguments, lambda count, _: (1, count, 1))
+    b.launch(kernel, arguments, lambda count, _: (groups, count, 1))

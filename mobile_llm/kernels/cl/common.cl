@@ -23,6 +23,11 @@
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLLED(times) PRAGMA(unroll times)  // not every preprocessor expands a macro in a #pragma
 
+// A loop over private arrays. A GPU's prelude writes it out, up to 16 turns. `body` may have commas only in brackets.
+#ifndef EACH_OF
+#define EACH_OF(i, count, body) PRAGMA(unroll) for (int i = 0; i < (count); i++) { body; }
+#endif
+
 #ifndef bit_field
 #define bit_field(packed, shift, mask) (((shift) >= 0 ? (packed) >> (uint)(shift) : (packed) << (uint)-(shift)) & (mask))
 #endif
@@ -44,9 +49,9 @@ INLINE void store_some(floats value, global float *to, int count) {
 
 INLINE float inner_product(global const float *a, global const float *b, int count) {
     floats sums = 0.0f;
-    for (int i = 0; i < count; i += VECTOR) {
-        int left = count % VECTOR ? count - i : VECTOR;
-        sums = MAD(load_some(a + i, left), load_some(b + i, left), sums);
+    for (global const float *end = a + count; a < end; a += VECTOR, b += VECTOR) {  // Mesa would unroll an index, and spill
+        int left = count % VECTOR ? (int)(end - a) : VECTOR;
+        sums = MAD(load_some(a, left), load_some(b, left), sums);
     }
     return sum_of(sums);
 }
@@ -111,9 +116,7 @@ INLINE void quantize(const floats *values, global uint *record) {
 INLINE void emit_block(int forms, const floats *values, int token, int column, int count, RESULT) {
     if (forms & AS_RECORDS) quantize(values, records + ((column >> 5) * record_tokens + token) * RECORD);
     if (forms & AS_FLOATS) {
-#pragma unroll
-        for (int i = 0; i < PER_BLOCK; i++)
-            store_some(values[i], out + token * out_stride + column + i * VECTOR, count - i * VECTOR);
+        EACH_OF(i, PER_BLOCK, store_some(values[i], out + token * out_stride + column + i * VECTOR, count - i * VECTOR))
     }
 }
 

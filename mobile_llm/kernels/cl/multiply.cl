@@ -17,6 +17,18 @@ INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, int cols
     for (int step = slice; step < STEPS; step += SLICES, at += SLICES * NEXT_STEP, x += SLICES * STEP) {
         FETCH_AHEAD(at, WORDS);
         floats w[STEP];
+#ifdef ON_CHIP  // 4 weights at a time, against one load of each token's inputs
+#define MEET_FOUR(t) { \
+    float4 four = *(global const float4 *)(x + t * x_stride + j); \
+    sums[t] = MAD(w[1], (floats)four.y, MAD(w[0], (floats)four.x, sums[t])); \
+    sums[t] = MAD(w[3], (floats)four.w, MAD(w[2], (floats)four.z, sums[t])); \
+}
+        EACH(upper, 2) {
+            int j = 4 * upper;
+            EACH(i, 4) w[i] = weight(weights, at, j + i);
+            TIMES(TOKENS, MEET_FOUR)
+        }
+#else
 #pragma unroll
         for (int j = 0; j < STEP; j++) w[j] = weight(weights, at, j);
         for (int t = 0; t < LIVE; t += TOGETHER) {
@@ -26,6 +38,7 @@ INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, int cols
                 for (int i = 0; i < TOGETHER; i++) sums[t + i] = MAD(w[j], (floats)x[(t + i) * x_stride + j], sums[t + i]);
             }
         }
+#endif
     }
 #else
     RECORD_CURSOR x = seek_record(x_records, (slice * BLOCKS * RECORD_TOKENS + token) * 3);

@@ -37,22 +37,24 @@ INLINE floats add_group(floats sums, floats scaled, floats minimum, uint4 facts,
 
 // Runs of UNROLL blocks are written out: `block` is number i of its run, where the cursors `body` and `*x` stand.
 // cols % 32 is 0, but hides the count from compilers that would unroll the rest against the pragma, and spill.
-#define EACH_BLOCK \
+#define EACH_RUN \
     CURSOR body = at; \
     _Pragma("nounroll") for (int run = 0; run < (UNROLL == BLOCKS ? 1 : BLOCKS / UNROLL + (cols & 31)); \
-                             run++, body += UNROLL * (LOW_BITS + HIGH_BITS) * NEXT_WORD, *x += UNROLL * RECORD_TOKENS * 3) \
-        _Pragma("unroll") for (int i = 0, block = run * UNROLL; i < UNROLL; i++, block++)
+                             run++, body += UNROLL * (LOW_BITS + HIGH_BITS) * NEXT_WORD, *x += UNROLL * RECORD_TOKENS * 3)
+#define EACH_BLOCK EACH_RUN _Pragma("unroll") for (int i = 0, block = run * UNROLL; i < UNROLL; i++, block++)
 #define record_part(t, part) fetch_record(x_records, *x + (i * RECORD_TOKENS + (t)) * 3 + (part))
 #define STEP_ARGUMENTS floats *sums, WEIGHTS weights, CURSOR at, RECORDS x_records, RECORD_CURSOR *x, int cols, int count, local uint4 *on_chip
 
 // A whole unpacked block, in q, scales and minima, meets token t's record, each part of which `part` reads when needed.
 #define MEET_RECORD(t, part) { \
-    uint4 facts = part(t, 2); \
+    uint4 facts = OFFSET ? part(t, 2) : (uint4)0; \
     dots products = dot_half(q, 0, part(t, 0), (dots)first_product(facts, 0)); \
+    if (GROUPS == 2 && !OFFSET) facts = part(t, 2); \
     if (GROUPS == 2) { \
         sums[t] = add_group(sums[t], dots_to_floats(products) * scales[0], minima[0], facts, 0); \
         products = (dots)first_product(facts, 1); \
     } \
     products = dot_half(q, 4, part(t, 1), products); \
+    if (GROUPS == 1 && !OFFSET) facts = part(t, 2); \
     sums[t] = add_group(sums[t], dots_to_floats(products) * scales[GROUPS - 1], minima[GROUPS - 1], facts, GROUPS - 1); \
 }

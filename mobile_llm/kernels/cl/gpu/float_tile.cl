@@ -1,18 +1,24 @@
 // For the float form, where 8 words of quants would fill the registers as floats: each word meets all the tokens.
 
+#define AT_ONCE (LOOKUP ? 1 : 2)  // words; the loops hide their counts as EACH_RUN does
+#define START(t) products[t] = first_product(record_part(t, 2), g)
+#define MEET(t) products[t] = dot_rows(q, ((global const uint *)&record_part(t, 0))[j], products[t])
+#define ADD(t) sums[t] = add_group(sums[t], products[t] * scale, minimum, record_part(t, 2), g)
+
 INLINE void multiply_step(STEP_ARGUMENTS) {
     EACH_BLOCK {
-        global const uint *inputs = (global const uint *)(*x + i * RECORD_TOKENS * 3);
-        EACH(g, GROUPS) {
-            floats products[TOKENS], scales[GROUPS], minima[GROUPS];
-            EACH(t, TOKENS) products[t] = first_product(record_part(t, 2), g);
+        for (int g = 0; g < (GROUPS == 1 ? 1 : GROUPS + (cols & 31)); g++) {
+            floats products[TOKENS];
+            TIMES(TOKENS, START)
 #pragma nounroll
-            for (int pair = g * 2; pair < (GROUPS == 1 ? 4 : g * 2 + 2); pair++) EACH(j, 2) {
-                words q = quants(weights, body, i, 2 * pair + j);
-                EACH(t, TOKENS) products[t] = dot_rows(q, inputs[t * RECORD + 2 * pair + j], products[t]);
+            for (uint turn = g * 4 / AT_ONCE; turn < (GROUPS == 1 ? 8 : g * 4 + 4) / AT_ONCE + (cols & 31); turn++) EACH(k, AT_ONCE) {
+                uint j = AT_ONCE * turn + k;
+                words q = quants(weights, body, i, j);
+                TIMES(TOKENS, MEET)
             }
-            block_scales(scales, minima, weights, at, block);
-            EACH(t, TOKENS) sums[t] = add_group(sums[t], products[t] * scales[g], minima[g], record_part(t, 2), g);
+            floats scale = scale_of(step_d, weights, at, block * GROUPS + g);
+            floats minimum = HAS_MINIMUM ? minimum_of(step_m, weights, at, block * GROUPS + g) : (floats)0.0f;
+            TIMES(TOKENS, ADD)
         }
     }
 }

@@ -38,6 +38,16 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // Compilers may leave a long loop rolled whatever the pragma says, and its arrays then go to memory.
+#define EACH_OF(i, count, body) { \
+    typedef char at_most_16[(count) <= 16 ? 1 : -1]; \
+    if (0 < (count)) { const int i = 0; body; } if (1 < (count)) { const int i = 1; body; } \
+    if (2 < (count)) { const int i = 2; body; } if (3 < (count)) { const int i = 3; body; } \
+    if (4 < (count)) { const int i = 4; body; } if (5 < (count)) { const int i = 5; body; } \
+    if (6 < (count)) { const int i = 6; body; } if (7 < (count)) { const int i = 7; body; } \
+    if (8 < (count)) { const int i = 8; body; } if (9 < (count)) { const int i = 9; body; } \
+    if (10 < (count)) { const int i = 10; body; } if (11 < (count)) { const int i = 11; body; } \
+    if (12 < (count)) { const int i = 12; body; } if (13 < (count)) { const int i = 13; body; } \
+    if (14 < (count)) { const int i = 14; body; } if (15 < (count)) { const int i = 15; body; } }
 #define TIMES(count, f) JOIN(TIMES_, count)(f, 0)
 #define TIMES_1(f, i) f(i);
 #define TIMES_2(f, i) TIMES_1(f, i) TIMES_1(f, (i + 1))

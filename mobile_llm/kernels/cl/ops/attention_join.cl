@@ -5,7 +5,7 @@
 KERNEL void attention_join(GROUP_IDS global const int *step, global const float *partial, int window, int span,
                            int splits, int heads, RESULT) {
     int position = step[POSITION] + group_y;
-    int used = position / span - GREATER(0, position - window + 1) / span + 1;
+    int used = ONE_SPAN ? 1 : position / span - GREATER(0, position - window + 1) / span + 1;
     for (int unit = group_x * UNITS + lane; unit < LESSER(heads * BLOCKS, (group_x + 1) * UNITS); unit += LANES) {
         global const float *record = partial + (group_y * splits * heads + unit / BLOCKS) * PARTIAL;
         int column = unit % BLOCKS * 32;
@@ -17,8 +17,7 @@ KERNEL void attention_join(GROUP_IDS global const int *step, global const float 
         for (int split = 0; split < used; split++, record += heads * PARTIAL) {
             floats weight = used == 1 ? (floats)1.0f : exponential((floats)(record[PADDED] - peak));
             total += weight.s0 * record[PADDED + 1];
-#pragma unroll
-            for (int v = 0; v < PER_BLOCK; v++) values[v] = MAD(load_floats(record + column + v * VECTOR), weight, values[v]);
+            EACH_OF(v, PER_BLOCK, values[v] = MAD(load_floats(record + column + v * VECTOR), weight, values[v]))
         }
 #pragma unroll
         for (int v = 0; v < PER_BLOCK; v++) values[v] *= 1.0f / total;

@@ -13,8 +13,8 @@ INLINE floats softplus(floats x) {
     return MAD(series, z, max_floats(x, (floats)0.0f));
 }
 
-KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *q, int q_at, int q_stride,
-                       global const float *k, int k_at, int k_stride, global const float *v, int v_at, int v_stride,
+KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *queries, int q_at, int q_stride,
+                       global const float *keys, int k_at, int k_stride, global const float *v, int v_at, int v_stride,
                        global const float *alpha, int alpha_at, int alpha_stride,
                        global const float *beta, int beta_at, int beta_stride, global const float *a,
                        global const float *dt_bias, float eps, global floats *states, int first_head,
@@ -23,13 +23,15 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *q, 
     local float lengths[3 * SLICES];
     int head = first_head + group_x / GROUPS, slice = lane / COLUMNS;
     int value = (group_x % GROUPS * COLUMNS + lane % COLUMNS) * VECTOR, key = head % KEY_HEADS * KEY_SIZE + slice * OWN_KEYS;
-    q += q_at + key, k += k_at + key, v += v_at + head * VALUE_SIZE + value, out += head * VALUE_SIZE + value;
+    int place = head * VALUE_SIZE + value;
     states += (group_x * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
     floats state[OWN_KEYS];
     UNROLLED(UNROLL)
     for (int i = 0; i < OWN_KEYS; i++) state[i] = step[POSITION] ? states[i * COLUMNS] : (floats)0.0f;
-    for (int token = 0; token < step[COUNT]; token++, q += q_stride, k += k_stride, v += v_stride, out += out_stride) {
-        floats by_key[2] = {0.0f, 0.0f}, by_query[2] = {0.0f, 0.0f};  // two chains each, to hide the adder's delay
+    for (int token = 0; token < step[COUNT]; token++) {
+        global const float *q = queries + (q_at + token * q_stride + key), *k = keys + (k_at + token * k_stride + key);
+        floats by_key[2], by_query[2];  // two chains each, to hide the adder's delay
+        by_key[0] = by_key[1] = by_query[0] = by_query[1] = 0.0f;
         UNROLLED(UNROLL)
         for (int i = 0; i < OWN_KEYS; i++) {
             by_key[i % 2] = MAD(state[i], (floats)k[i], by_key[i % 2]);
@@ -43,17 +45,18 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *q, 
         sync();
         floats ks = 0.0f, qs = 0.0f;
         float kk = eps, qq = eps, qk = 0.0f;
-        for (int s = 0; s < SLICES; s++) {
-            ks += key_sums[s * COLUMNS + lane % COLUMNS], qs += query_sums[s * COLUMNS + lane % COLUMNS];
-            kk += lengths[3 * s], qq += lengths[3 * s + 1], qk += lengths[3 * s + 2];
+        local const float *three = lengths;
+        for (int from = lane % COLUMNS; from < LANES; from += COLUMNS, three += 3) {
+            ks += key_sums[from], qs += query_sums[from];
+            kk += three[0], qq += three[1], qk += three[2];
         }
         float k_factor = 1.0f / root(kk), q_factor = 1.0f / root(qq * KEY_SIZE);
         floats decay = exponential(a[head] * softplus((floats)(alpha[alpha_at + token * alpha_stride + head] + dt_bias[head])));
         floats rate = sigmoid((floats)beta[beta_at + token * beta_stride + head]);
-        floats delta = (load_some(v, VALUE_SIZE - value) - ks * decay * k_factor) * rate * k_factor;
+        floats delta = (load_some(v + (v_at + token * v_stride + place), VALUE_SIZE - value) - ks * decay * k_factor) * rate * k_factor;
         UNROLLED(UNROLL)
         for (int i = 0; i < OWN_KEYS; i++) state[i] = MAD(delta, (floats)k[i], state[i] * decay);
-        if (slice == 0) store_some(MAD(delta, (floats)qk, qs * decay) * q_factor, out, VALUE_SIZE - value);
+        if (slice == 0) store_some(MAD(delta, (floats)qk, qs * decay) * q_factor, out + (token * out_stride + place), VALUE_SIZE - value);
     }
     UNROLLED(UNROLL)
     for (int i = 0; i < OWN_KEYS; i++) states[i * COLUMNS] = state[i];

@@ -18,9 +18,8 @@ KERNEL void embed(GROUP_IDS global const int *step, WEIGHTS weights, int first_r
         CURSOR at = first_step(row) + i / BLOCKS * NEXT_STEP;
         floats scales[GROUPS], minima[GROUPS];
         block_scales(scales, minima, weights, at, i % BLOCKS);
-#pragma unroll
         for (int j = 0; j < 8; j++) {
-            float d = pick(scales[j * GROUPS / 8]), m = pick(minima[j * GROUPS / 8]);
+            float d = pick(j < 4 ? scales[0] : scales[GROUPS - 1]), m = pick(j < 4 ? minima[0] : minima[GROUPS - 1]);
             uint four = int_sum_of(as_ints(quants(weights, at, i % BLOCKS, j)) & (IOTA == row % VECTOR));
             if (SIGNED && !BIASED) four ^= 0x80808080u;
 #pragma unroll

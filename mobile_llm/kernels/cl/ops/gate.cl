@@ -1,16 +1,19 @@
-// activation(gate) * x. A lane takes 32 values.
+// activation(gate) * x, for SIZE values of a token. They pass through local memory to the lanes that emit 32 each.
 
 KERNEL void gate(GROUP_IDS global const float *x, int x_at, int x_stride, global const float *gates, int gates_at,
                  int gates_stride, RESULT) {
-    x += x_at + group_y * x_stride;
-    gates += gates_at + group_y * gates_stride;
-    for (int block = lane * 32; block < WIDTH; block += LANES * 32) {
+    local floats staged[SIZE / VECTOR];
+    int start = group_x * SIZE, size = LESSER(SIZE, CEIL_DIV(WIDTH, 32) * 32 - start);
+    x += x_at + group_y * x_stride + start;
+    gates += gates_at + group_y * gates_stride + start;
+    for (int v = lane; v * VECTOR < size; v += LANES) {
+        int i = v * VECTOR, left = WIDTH % 32 ? WIDTH - start - i : 32;
+        staged[v] = activate(load_some(gates + i, left), ACTIVATION) * load_some(x + i, left);
+    }
+    sync();
+    for (int block = lane; block * 32 < size; block += LANES) {
         floats values[PER_BLOCK];
-#pragma unroll
-        for (int v = 0; v < PER_BLOCK; v++) {
-            int i = block + v * VECTOR, left = WIDTH % 32 ? WIDTH - i : 32;
-            values[v] = activate(load_some(gates + i, left), ACTIVATION) * load_some(x + i, left);
-        }
-        emit(FORMS, values, group_y, block, WIDTH % 32 ? WIDTH - block : 32);
+        EACH_OF(v, PER_BLOCK, values[v] = staged[block * PER_BLOCK + v])
+        emit(FORMS, values, group_y, start + block * 32, WIDTH % 32 ? WIDTH - start - block * 32 : 32);
     }
 }

@@ -70,20 +70,24 @@ KERNEL void NAME(GROUP_IDS global const int *step, int count_at, int cols, INPUT
 #endif
 #if PARTS > 2
     if (row >= rows) row -= CEIL_DIV(rows, ROWS) * ROWS, column += rows, rows = rows_2, part = 2;
-    if (part == 2) STAGE(multiply_2, weights_2, rows)
 #endif
-#if PARTS > 1
-    if (part == 1) STAGE(multiply_1, weights_1, rows)
-#endif
+    int left = rows - row;
+    column += row;
     if (part == 0) STAGE(multiply_0, weights_0, rows)
+#if PARTS > 1
+    else if (part == 1) STAGE(multiply_1, weights_1, rows)
+#endif
+#if PARTS > 2
+    else STAGE(multiply_2, weights_2, rows)
+#endif
     sync();
     for (int i = lane; i < count * VECTORS; i += LANES) {
-        int own = row + (uint)i % VECTORS * VECTOR;
-        if (own >= rows) continue;
+        int own = (uint)i % VECTORS * VECTOR;
+        if (own >= left) continue;
         floats value = total(staged + i) * scale;
         if (BIAS) value += load_floats(bias + column + own);
         if (SOFTCAP) value = softcap(value, cap);
-        store_some(value, out + (token + (int)((uint)i / VECTORS)) * out_stride + column + own, rows - own);
+        store_some(value, out + (token + (int)((uint)i / VECTORS)) * out_stride + column + own, left - own);
     }
 #endif
 }

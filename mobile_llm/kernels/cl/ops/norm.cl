@@ -2,9 +2,9 @@
 //     BRANCH_NORM   y = norm(y) * y_weight
 //     ADD           x = (x + y * y_scale) * scale, kept in `stream`
 //     NORM          x = norm(x) * weight
-// and x goes out in FORMS. If HEAD, the tokens are those that the head takes. A lane keeps to its own blocks.
+// and x goes out in FORMS. If HEAD, the tokens are those that the head takes.
 
-#define EACH_BLOCK for (int block = lane * 32; block < SIZE; block += LANES * 32)
+#define EACH_VECTOR for (int i = lane * VECTOR; i < SIZE; i += LANES * VECTOR)
 #define left(i) (SIZE % 32 ? SIZE - (i) : 32)
 
 INLINE float inverse_rms(floats squares, local float *shared, float eps) {
@@ -28,35 +28,32 @@ KERNEL void norm(GROUP_IDS global const int *step, global const float *x, int x_
     y += y_at + token * y_stride + column;
     stream += token * stream_stride + column;
 #if BRANCH_NORM
-    for (int i = lane * VECTOR; i < SIZE; i += LANES * VECTOR) squares = MAD(load_some(y + i, left(i)), load_some(y + i, left(i)), squares);
+    EACH_VECTOR squares = MAD(load_some(y + i, left(i)), load_some(y + i, left(i)), squares);
     y_scale *= inverse_rms(squares, shared, y_eps);
     squares = 0.0f;
 #endif
 #endif
 #if ADD || NORM
-    EACH_BLOCK {
-#pragma unroll
-        for (int v = 0; v < PER_BLOCK; v++) {
-            int i = block + v * VECTOR;
-            floats value = load_some(x + i, left(i));
+    EACH_VECTOR {
+        floats value = load_some(x + i, left(i));
 #if ADD
-            floats branch = load_some(y + i, left(i));
-            value = MAD(BRANCH_NORM ? branch * load_floats(y_weight + i) : branch, (floats)y_scale, value) * scale;
-            store_some(value, stream + i, left(i));
+        floats branch = load_some(y + i, left(i));
+        value = MAD(BRANCH_NORM ? branch * load_floats(y_weight + i) : branch, (floats)y_scale, value) * scale;
+        store_some(value, stream + i, left(i));
 #endif
-            squares = MAD(value, value, squares);
-        }
+        squares = MAD(value, value, squares);
     }
-    if (ADD) x = stream;
+#endif
+#if ADD
+    x = stream;
+    sync_global();
 #endif
     float factor = NORM ? inverse_rms(squares, shared, eps) : 1.0f;
-    if (FORMS) EACH_BLOCK {
+    for (int block = lane * 32; FORMS && block < SIZE; block += LANES * 32) {
         floats values[PER_BLOCK];
-#pragma unroll
-        for (int v = 0; v < PER_BLOCK; v++) {
+        EACH_OF(v, PER_BLOCK,
             int i = block + v * VECTOR;
-            values[v] = NORM ? load_some(x + i, left(i)) * factor * load_floats(weight + i) : load_some(x + i, left(i));
-        }
+            values[v] = NORM ? load_some(x + i, left(i)) * factor * load_floats(weight + i) : load_some(x + i, left(i)))
         emit(FORMS, values, token, column + block, left(block));
     }
 }
