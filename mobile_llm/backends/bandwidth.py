@@ -162,7 +162,7 @@ def upload_speeds(profile: Profile, device: Any) -> dict[str, float]:
 
 def _twin(runner: Runner) -> Runner:
     if isinstance(runner, GPURunner):
-        return GPURunner(runner.variant, runner.profile, runner._queue.device)
+        return GPURunner(runner.variant, runner.profile, runner.device)
     if isinstance(runner, PoCLRunner):
         return PoCLRunner(runner.variant, runner.threads, runner.profile, runner.device)
     assert isinstance(runner, NativeRunner)

@@ -53,6 +53,11 @@ class KernelBackend(Backend):
         self.chunk = min(self.chunk, max(SHORTEST_CHUNK, power_of_two_below(int(SUBMISSION_SECONDS / token_seconds))))
         self._prepared.clear()
 
+    def use_runner(self, runner: Runner) -> None:
+        """One that stands for the same device and buffers, such as a recorder."""
+        self.runner = runner
+        self._prepared.clear()
+
     def submit(self, tokens: Sequence[int], outputs: int) -> None:
         if not 0 <= outputs <= min(len(tokens), FEW_TOKENS):
             raise ValueError(f"cannot give {outputs} outputs for {len(tokens)} tokens")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
 
 DEFAULT_CONTEXT = 512
+CUT_TOKENS = 64  # the last of a text that is cut short may not be those of the whole
 
 
 @click.command()
@@ -33,7 +34,7 @@ def command(model: str, file: Path, chunks: int | None, as_json: bool, **flags: 
     context = flags["context"]
     with options.open_llm(model, flags) as llm:
         bos = llm.tokenizer.with_bos([])
-        tokens = bos + llm.tokenizer.encode(text, special=False)
+        tokens = bos + first_tokens(llm, text, chunks * context if chunks else len(text))
         if len(tokens) < context:
             raise MobileLLMError(
                 f"{file} has {len(tokens)} tokens, and one chunk takes {context}. Use more text, or a lower --context."
@@ -56,6 +57,14 @@ def command(model: str, file: Path, chunks: int | None, as_json: bool, **flags: 
         terminal.echo_json(report)
     else:
         terminal.echo(f"Perplexity {perplexity:.4f} ± {error:.4f}\n{count} tokens scored, in {chunks} × {context}")
+
+
+def first_tokens(llm: "LLM", text: str, count: int) -> list[int]:
+    """At least `count`, if the text has them. The rest of a large one is not tokenized."""
+    size = 8 * count
+    while len(tokens := llm.tokenizer.encode(text[:size], special=False)) < count + CUT_TOKENS and size < len(text):
+        size *= 2
+    return tokens
 
 
 def second_half_losses(llm: "LLM", chunk: list[int]) -> list[float]:

@@ -25,6 +25,7 @@ from mobile_llm.engine.turns import Messages, PromptTooLongError
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.power.governor import Governor
 from mobile_llm.text.chat_template import ChatTemplate
+from mobile_llm.text.messages import clean_messages, clean_tools
 from mobile_llm.text.stream import ReplyStream
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from mobile_llm.text.schema import Constraint, Vocabulary
 
 DEFAULT_CONTEXT = 4096
+LONGEST_CONTROL = 64  # characters in the spelling of a control token
 SAVED_CHECKPOINTS = 2  # before and after the last question
 Tools = Sequence[Mapping[str, Any]]
 NAME = Rule("a string", lambda value: isinstance(value, str))
@@ -158,6 +160,11 @@ class LLM:
                 raise MobileLLMError("A reply under a schema cannot think first. Leave out think or the schema.")
             think = False
         constraint = self._constraint(chosen)
+        cleaned = clean_messages(messages)
+        self._refuse_if_huge(
+            str(clean_tools(tools)), *(each["content"] for each in cleaned if each["role"] == "system")
+        )
+        self._refuse_if_huge(*(each["content"] for each in cleaned[-1:]))
         encode = partial(self.prompt_tokens, think=think, tools=tools)
         if drop_old_turns:
             room = self.context // 4 if chosen.max_tokens is None else min(chosen.max_tokens, self.context // 2)
@@ -176,8 +183,10 @@ class LLM:
         chosen = self._options(options)
         needs_text = isinstance(prompt, str) or chosen.stop or chosen.schema is not None
         tokenizer = self.tokenizer if needs_text else self._tokenizer_if_any
-        ids = self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
-        generator = self._generator(ids, chosen, tokenizer, self._constraint(chosen))
+        if isinstance(prompt, str):
+            self._refuse_if_huge(prompt)
+            prompt = self.tokenizer.encode_prompt(prompt)
+        generator = self._generator(prompt, chosen, tokenizer, self._constraint(chosen))
         return Reply(generator, None if tokenizer is None else ReplyStream(tokenizer, chosen.stop))
 
     def prompt_tokens(self, messages: Messages, *, think: bool | None = None, tools: Tools | None = None) -> list[int]:
@@ -262,6 +271,14 @@ class LLM:
     def _options(self, given: Mapping[str, Any]) -> Options:
         self._machine.check_open()
         return read_options(given, self.defaults, self.vocabulary)
+
+    def _refuse_if_huge(self, *texts: str) -> None:
+        """Megabytes take seconds to tokenize, and their length alone shows that they cannot fit."""
+        size = sum(len(text.strip()) for text in texts)
+        if size > LONGEST_CONTROL * self.context:
+            least = size // max(LONGEST_CONTROL, *map(len, self.tokenizer.token_bytes))
+            if least > self.context:
+                raise PromptTooLongError(least, self.context, counted=False)
 
     @cached_property
     def _tokenizer_if_any(self) -> Tokenizer | None:

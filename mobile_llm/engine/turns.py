@@ -14,15 +14,16 @@ SMALLEST_TURN = 2  # tokens
 
 
 class PromptTooLongError(MobileLLMError):
-    """A prompt of `tokens` tokens does not fit in a context of `context`."""
+    """A prompt of `tokens` tokens does not fit in a context of `context`. A huge one is not `counted` to its end."""
 
-    def __init__(self, tokens: int, context: int) -> None:
-        super().__init__(tokens, context)
-        self.tokens, self.context = tokens, context
+    def __init__(self, tokens: int, context: int, counted: bool = True) -> None:
+        super().__init__(tokens, context, counted)
+        self.tokens, self.context, self.counted = tokens, context, counted
 
     def __str__(self) -> str:
         return (
-            f"The prompt has {self.tokens} tokens, and the context holds {self.context}, the reply included.\n"
+            f"The prompt has {'' if self.counted else 'at least '}{self.tokens} tokens, "
+            f"and the context holds {self.context}, the reply included.\n"
             "Shorten the prompt, or raise the context (--context)."
         )
 

@@ -38,6 +38,17 @@ def test_the_second_half_of_each_chunk_is_scored(tmp_path, capsys, add_bos):
     )
 
 
+def test_only_the_start_of_a_large_text_is_tokenized(tmp_path, capsys, monkeypatch):
+    model, text, sizes = write_model(tmp_path / "tiny.gguf"), tmp_path / "text", []
+    flags = (model, text, "-c", 16, "--device", "numpy")
+    text.write_text("Sphinx of black quartz, judge my vow.")
+    expected, encode = measure(capsys, *flags), Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, part, **_: sizes.append(len(part)) or encode(self, part))
+    text.write_text(text.read_text() + " More." * 10_000)
+    assert measure(capsys, *flags, "--chunks", expected["chunks"]) == expected
+    assert 0 < sum(sizes) < 1000
+
+
 def test_too_little_text(command):
     Path("text").write_text("abc")
     assert "has 3 tokens, and one chunk takes 512" in command("perplexity", "model.gguf", "text").err

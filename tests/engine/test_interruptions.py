@@ -1,11 +1,14 @@
+import contextlib
 import itertools
 import sys
 
 import numpy as np
 import pytest
+from support.backends import open_path
 from watched_llm import DEVICES, KINDS, assert_as_if_cold, tiny_opener, tokens_of, user
 
 from mobile_llm import LLM, DeviceError, MobileLLMError
+from mobile_llm.device.driver import load_opencl
 from mobile_llm.engine.speculation import Drafter
 
 open_tiny = pytest.fixture(tiny_opener)
@@ -40,6 +43,16 @@ def test_with_no_path_left_the_error_has_the_device_s_own_words(open_tiny, monke
         monkeypatch.setattr(llm.backend, "candidates", lost)
         with pytest.raises(MobileLLMError, match="OUT_OF_RESOURCES"):
             llm.generate([1]).read()
+
+
+@pytest.mark.slow
+def test_a_launch_that_pocl_refuses_is_a_device_error(open_tiny, monkeypatch):
+    with contextlib.closing(open_path(open_tiny().plan, "pocl")) as backend:
+        cl = load_opencl()
+        launch = cl.enqueue_nd_range_kernel
+        monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda queue, kernel, *_: launch(queue, kernel, (3,), (2,)))
+        with pytest.raises(DeviceError, match="INVALID_WORK_GROUP_SIZE"):
+            backend.submit([1], 1)
 
 
 def test_a_lost_device_does_not_change_the_logits(open_tiny):

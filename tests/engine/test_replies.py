@@ -49,6 +49,15 @@ def test_a_dropped_model_is_freed_once_its_reply_is():
         gc.enable()
 
 
+def test_a_huge_prompt_is_refused_without_being_tokenized(open_tiny, monkeypatch):
+    llm, huge = open_tiny(context=100), "x" * 640_000
+    monkeypatch.setattr(llm.tokenizer, "encode_parts", pytest.fail)
+    tools = [{"type": "function", "function": {"name": "f", "description": huge}}]
+    for use in (lambda: llm.generate(huge), lambda: llm.chat([user(huge)]), lambda: llm.chat([user("a")], tools=tools)):
+        with pytest.raises(MobileLLMError, match=r"at least 1000\d tokens, and the context holds 100,"):
+            use()
+
+
 def test_the_default_context_is_modest(open_tiny):
     assert open_tiny(file={"metadata": {"llama.context_length": 1_000_000}}).context == 4096
 

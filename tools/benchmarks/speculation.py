@@ -12,6 +12,11 @@ PARAGRAPH = (
     "the post, which came only once a week when the sea was calm. There was a letter from his sister, who wanted to "
     "know when he would finaly come home. He read it twice, folded it carefully, and put it in his coat."
 )
+MISSPELT = (
+    "To make the suop, chop two oinons and fry them gently in buter until they become soft. Add the carots and "
+    "potatoes, cover evrything with water, and let it simer for twenty minutes. Season with peper and serve "
+    "immediatly with fresh bread."
+)
 CODE = '''def summarise(orders):
     """Total the orders of each customer."""
     result = {}
@@ -27,6 +32,7 @@ CODE = '''def summarise(orders):
 '''
 TASKS = {
     "spelling": f"Fix the spelling mistakes in this text, and write out the whole corrected text.\n\n{PARAGRAPH}",
+    "typos": f"Fix the spelling. Reply with the corrected text only.\n\n{MISSPELT}",
     "code": f"Rename the variable result to totals in this code. Reply with the code only.\n\n```python\n{CODE}```",
     "story": "Write a story about a fox who learns to sail.",
     "essay": "Explain why the seasons change, and how that differs near the equator.",

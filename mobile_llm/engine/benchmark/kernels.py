@@ -39,11 +39,11 @@ class Recorder:
         self._submissions: list[tuple[Work, dict[Buffer, np.ndarray]]] = []
 
     def __enter__(self) -> Self:
-        self._attach(cast(Runner, self))
+        self._backend.use_runner(cast(Runner, self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._attach(self._runner)
+        self._backend.use_runner(self._runner)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runner, name)
@@ -89,10 +89,6 @@ class Recorder:
         for buffer, values in inputs.items():  # a GPU's last for one submission
             self._runner.write(buffer, values)
         return run_seconds(self._runner, self._runner.prepare(work))
-
-    def _attach(self, runner: Runner) -> None:
-        self._backend.runner = runner
-        self._backend._prepared.clear()
 
 
 def profile(bench: Bench) -> dict[str, Any]:
