@@ -15,9 +15,9 @@ WAVE = 64
 class AdrenoVariant(GPUVariant):
     family: str = "adreno"
     scalar_unpack: bool = False
+    roomy: bool = True  # before 7xx a lane has half the registers
     tile_rows: int = 64  # a quarter of a wave reads 256 bytes in a row
     lanes: int = WAVE
-    prefill_tokens: int = 16
     float_tokens: int = 8
 
     @property
@@ -34,12 +34,15 @@ class AdrenoVariant(GPUVariant):
     def tile_for(self, layout: Layout, tier: int) -> Path:
         return HERE / "tile.cl" if self.stages(tier) else super().tile_for(layout, tier)
 
+    def unroll(self, layout: Layout, tier: int) -> int:
+        return super().unroll(layout, tier) if self.roomy or not (layout.quant and layout.quant.lookup) else 1
+
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         # Where 64-bit offsets are miscompiled, buffers are left to the float form.
         reads = self.dot != "float" and _has_images(profile) and "wide_offsets" not in profile.faults
         return [
             axis("image", False, True) if reads else [],
-            axis("prefill_tokens", 8, 16, *[4] * thorough),
+            axis("prefill_tokens", 8, 16 if self.roomy else 4, *[4] * (thorough and self.roomy)),
             *super().axes(profile, thorough),
             axis("flush_every", 0, 10, 40) if thorough else [],
         ]
@@ -52,9 +55,12 @@ def _has_images(profile: Profile) -> bool:
 
 def variants(profile: Profile) -> list[GPUVariant]:
     """Best first."""
+    roomy = profile.generation not in ("5xx", "6xx")
     plain = AdrenoVariant.fitting(
         profile,
-        group=2 * WAVE if profile.generation in ("5xx", "6xx") else 4 * WAVE,
+        roomy=roomy,
+        group=4 * WAVE if roomy else 2 * WAVE,
+        prefill_tokens=16 if roomy else 8,
         scalar_unpack="vector_unpack" in profile.faults,
     )
     return for_each_dot(plain, replace(plain, image=_has_images(profile)), profile, ("qcom", "khr"))

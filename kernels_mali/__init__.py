@@ -23,7 +23,6 @@ class MaliVariant(GPUVariant):
     lanes: int = 2 * WARP
     prefill_tokens: int = 3  # 4 x 4 sums, as many products and half a block leave too few registers for addresses
     decode_blocks: int = 8
-    run_tokens: int = 1
     queries: int = 4
     flush_every: int = 24  # the driver holds work back until it is flushed
 
@@ -36,7 +35,9 @@ class MaliVariant(GPUVariant):
         return (2, 8) if dear and self.dot != "float" else super().prefill_tile(layout)
 
     def tile_for(self, layout: Layout, tier: int) -> Path:
-        return HERE / "tile.cl" if self._by_halves(layout, tier) else super().tile_for(layout, tier)
+        if self.dot == "float":
+            return super().tile_for(layout, tier)
+        return HERE / ("tile.cl" if self._by_halves(layout, tier) else "narrow_tile.cl")
 
     def unroll(self, layout: Layout, tier: int) -> int:
         """Where a step is two blocks, writing both out saves choosing between their scales."""

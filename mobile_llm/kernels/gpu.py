@@ -49,12 +49,12 @@ class GPUVariant(Variant):
     decode_rows: int = 4  # of a lane
     busy_lanes: int  # that fill the device; columns are sliced until a matrix has this many
     prefill_group: int = 128
-    prefill_tokens: int = 4  # of a lane, which has 4 rows
+    prefill_tokens: int = 4  # of a lane
     polling: bool = False  # the host stays awake while it waits
     flush_every: int = 0  # launches; 0 flushes only the first few and the last
 
+    # What a family or a device fixes.
     decode_blocks: int = 2  # that are written out
-    run_tokens: int = 4  # that tile.cl takes or skips together
     float_tokens: int = 4  # of a lane in prefill, against weights that are floats
     most_slices: int = 16
     loads_ahead: int = 4  # of attention, which hide the time that each takes
@@ -153,8 +153,7 @@ class GPUVariant(Variant):
     def matrix_prologue(self, layouts: tuple[Layout, ...], tier: int) -> str:
         table = self.pair_table and any(layout.quant and layout.quant.lookup for layout in layouts)
         staged = self.stages(tier) and layouts[0].quant is not None
-        constants = {"PAIR_TABLE": table, "STAGED": staged, "RUN_TOKENS": self.run_tokens}
-        return defines(constants) + read(CL / "gpu/on_chip.cl")
+        return defines({"PAIR_TABLE": table, "STAGED": staged}) + read(CL / "gpu/on_chip.cl")
 
     def tile_source(self, layout: Layout, tier: int) -> str:
         return read(CL / "gpu/block.cl") + read(self.tile_for(layout, tier))
@@ -168,10 +167,10 @@ class GPUVariant(Variant):
             group_rows = max(BLOCK, self.group // slices * self.decode_rows)
             return MatrixShape(self.decode_rows, self.group, group_rows, slices)
         # Half as many rows in a lane leave registers for twice the tokens.
-        lanes = min(self.group, 128)
+        lanes = min(max(min(self.group, 128), slices * BLOCK // 2), self.most_lanes)
         group_rows = max(BLOCK, lanes // slices * 2)
         room = (self.local_bytes - PAIR_TABLE_BYTES * self.pair_table - 16) // (4 * group_rows * (slices + 1))
-        tokens = power_of_two_below(min(tier, room, self.float_tokens if self.dot == "float" else tier))
+        tokens = power_of_two_below(min(tier, room, self.float_tokens // 2 if self.dot == "float" else tier))
         return MatrixShape(2, lanes, group_rows, slices, tokens, tokens)
 
     def prefill_tile(self, layout: Layout) -> tuple[int, int]:

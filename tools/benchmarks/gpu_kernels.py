@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """How much of a GPU's read bandwidth the decode kernels reach, for each family on the first OpenCL device.
 
-    gpu_kernels.py [--megabytes 500] [--context 32768] [--families adreno,mali] [--tuned]
+    gpu_kernels.py [--megabytes 500] [--context 131072] [--families adreno,mali] [--tuned]
 
 A matrix has 4096 columns and random bytes, counted at the file's size. Attention has Llama 3.2 3B's heads and an f16
 cache, over 4 layers so that no cache of the GPU's holds it; its time includes the join. The bandwidth is measured
@@ -85,7 +85,7 @@ def speeds(runner: GPURunner, cases: list[tuple[Work, int]]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=500)
-    parser.add_argument("--context", type=int, default=32768)
+    parser.add_argument("--context", type=int, default=131072)
     parser.add_argument("--families", default=",".join(families.MODULES))
     parser.add_argument("--tuned", action="store_true")
     args = parser.parse_args()

@@ -1,0 +1,49 @@
+#!/usr/bin/env python3
+"""The host's time for a token on a GPU, against that of its enqueue calls alone.
+
+The model has random weights, 30 layers and 152k tokens, and is sampled by default. The host's time is all that the
+generating loop takes but the wait for the GPU.
+"""
+
+import statistics
+import time
+
+import numpy as np
+
+from mobile_llm import LLM
+from mobile_llm.backends.gpu_runner import GPURunner
+from mobile_llm.backends.kernel_backend import KernelBackend
+from mobile_llm.device.driver import load_opencl
+from mobile_llm.models.shapes import RandomFile
+
+TOKENS = 200
+
+
+def main() -> None:
+    with LLM(RandomFile("360M", layers=30, vocabulary=151936), device="gpu", speculate=False) as llm:
+        backend, enqueue = llm.backend, load_opencl().enqueue_nd_range_kernel
+        assert isinstance(backend, KernelBackend) and isinstance(backend.runner, GPURunner)
+        runner, tier, host, bare = backend.runner, backend.program.tiers[1], [], []
+        work = runner.prepare([(launch, launch.groups(1, 0)) for launch in (*tier.body, *tier.head)])
+        reply = llm.generate([1, 300, 301], max_tokens=TOKENS, ignore_eos=True, seed=0)
+        for _ in range(TOKENS - 1):
+            runner.wait()
+            began = time.perf_counter()
+            next(reply)
+            host.append(time.perf_counter() - began)
+        reply.close()
+        calls = [call for some in work for call in some]
+        for _ in range(TOKENS):
+            runner.start([])  # so that the write waits for the last turn
+            runner.write(backend.program.step, np.array([0, 1, 0, 1, 1], np.int32))
+            began = time.perf_counter()
+            for call in calls:
+                enqueue(*call)
+            bare.append(time.perf_counter() - began)
+        whole, alone = statistics.median(host), statistics.median(bare)
+        print(f"{llm.info.gpu}, {len(calls)} launches: {whole * 1e6:.0f} us a token, {alone * 1e6:.0f} us bare")
+        print(f"ratio {whole / alone:.2f}")
+
+
+if __name__ == "__main__":
+    main()

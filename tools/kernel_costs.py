@@ -1,0 +1,245 @@
+#!/usr/bin/env python3
+"""What the GPU kernels cost in Adreno and Mali machine code, by phone_isa.py. These are counts, never times.
+
+    kernel_costs.py            # the table, checked against kernel_costs.json
+    kernel_costs.py --update   # make these counts the baseline
+    kernel_costs.py --spills   # compile what tuning can choose, for all six GPUs or for those named
+
+Decode is in instructions a weight: "loop" has all the loops along the columns, each times its turns, and "whole" adds
+the rest of the kernel once, for a matrix of 4096 x 4096. Prefill is the share of dot products in those loops.
+Exits 1 if a kernel fails to compile, spills, or costs more than its baseline. Results are cached by source.
+"""
+
+import argparse
+import hashlib
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import phone_isa
+from gguf import GGMLQuantizationType as Type
+
+from mobile_llm.backends import ops
+from mobile_llm.backends.lowering import lower
+from mobile_llm.device.profile import Profile
+from mobile_llm.kernels import families, library
+from mobile_llm.kernels.gpu import GPUVariant
+from mobile_llm.kernels.source import Kernel
+from mobile_llm.kernels.variant import MatrixShape
+from mobile_llm.weights.quants.layout import layout_of
+from mobile_llm.weights.quants.types import FLOATS, QUANTS
+from mobile_llm.weights.tensor import Tensor
+
+HERE = Path(__file__).resolve().parent
+BASELINE = HERE / "kernel_costs.json"
+TABLE_GPUS = ("adreno-740", "mali-g610")
+NEAREST_PHONE = {"adreno-660": "adreno-650", "mali-g57": "mali-g77"}
+PREFILL_TYPES = (Type.Q4_0, Type.Q4_K, Type.Q8_0)
+HARDEST_TYPES = (Type.Q4_0, Type.Q5_K, Type.Q6_K)  # both blocks written out; minima and two planes; two groups
+ATTENTION_CASES = ((64, 3, "f16"), (64, 7, "q4_0"), (96, 1, "f16"), (128, 4, "q8_0"), (128, 8, "f16"), (256, 8, "f16"))
+SIZE = 4096
+TOLERANCE = 0.02
+BATCH = 12  # programs for one start of the compiler
+
+Figures = dict[str, Any]
+
+
+def profile_of(gpu: str) -> Profile:
+    phone = json.loads((HERE / "phones.json").read_text())[NEAREST_PHONE.get(gpu, gpu)]
+    return Profile(
+        platform=phone["platform_name"],
+        name=phone["name"],
+        version=phone["version"],
+        driver=phone["driver_version"],
+        c_versions=tuple(standard[2:] for standard in phone["standards"]),
+        extensions=frozenset(phone["extensions"]),
+        compute_units=phone["compute_units"],
+        max_group=phone["max_work_group_size"],
+        local_bytes=phone["local_mem_size"],
+        max_alloc=phone["max_mem_alloc_size"],
+        image_1d_texels=phone["image_max_buffer_size"],
+        image_2d_size=(phone["image2d_max_width"],) * 2,
+    )
+
+
+def variants_of(gpu: str) -> list[GPUVariant]:
+    profile = profile_of(gpu)
+    return families.variants(profile.family, profile)
+
+
+def compiled(gpu: str, sources: list[str], jobs: int = 1) -> list[Figures]:
+    """phone_isa.py's figures for each program, with its "code", or else an "error"."""
+    cache = phone_isa.CACHE / "costs"
+    cache.mkdir(parents=True, exist_ok=True)
+    paths = [cache / hashlib.sha256(f"{gpu}{source}".encode()).hexdigest()[:32] for source in sources]
+
+    def build(batch: list[tuple[Path, str]]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            files = [Path(folder, f"{number}.cl") for number in range(len(batch))]
+            for file, (_, source) in zip(files, batch, strict=True):
+                file.write_text(source)
+                file.write_text(*phone_isa.single_kernel_programs(file, gpu).values())
+            outputs = phone_isa.compile_all(phone_isa.compile_command(gpu, folder), [str(file) for file in files])
+        for (path, _), output in zip(batch, outputs, strict=True):
+            if "@@FAILED" in output:
+                errors[path] = {"error": output.partition("@@FAILED")[2].strip()[:500]}
+            else:
+                figures, code = (phone_isa.read_adreno if gpu.startswith("adreno") else phone_isa.read_mali)(output)
+                path.write_text(json.dumps({**figures, "code": code}))
+
+    errors: dict[Path, Figures] = {}
+    missing = [(path, source) for path, source in dict(zip(paths, sources, strict=True)).items() if not path.exists()]
+    phone_isa.compile_command(gpu, "")  # the first unpacks Mesa, which must not happen twice at once
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(build, [missing[start : start + BATCH] for start in range(0, len(missing), BATCH)]))
+    return [errors.get(path) or json.loads(path.read_text()) for path in paths]
+
+
+def loop_costs(code: list[str], dots_in_step: int) -> tuple[int, int]:
+    """The instructions that a step of the columns runs, and all those outside its loop."""
+    labels = {line[:-1]: at for at, line in enumerate(code) if line.endswith(":")}
+    ends: dict[int, int] = {}
+    for at, line in enumerate(code):
+        if jump := re.search(r"#(l\d+)|^BRANCH.*offset:(-\d+)", line):
+            start = labels[jump[1]] if jump[1] else at + 1 + int(jump[2])
+            if start <= at:
+                ends[start] = at + 1
+
+    def count(start: int, end: int) -> Figures:
+        return phone_isa.loop_figures([(start, end)], code, r"dp4acc|^IDP", "$^")
+
+    step, *inner = [found for span in sorted(ends.items()) if (found := count(*span))["loop_dots"]]
+    again = sum(loop["loop"] * (dots_in_step // loop["loop_dots"] - 1) for loop in inner)
+    if len(inner) > 1 or (not inner and step["loop_dots"] != dots_in_step):
+        raise ValueError("the kernel's loops are not those of a step and its blocks")
+    return step["loop"] + again, count(0, len(code))["loop"] - step["loop"]
+
+
+def matrix(variant: GPUVariant, types: tuple[Type, ...], tier: int, **features: Any) -> tuple[Kernel, MatrixShape]:
+    layouts = tuple(map(layout_of, types))
+    shape = variant.matrix_shape(list(layouts), SIZE, SIZE, tier)
+    return library.matrix(variant, layouts, SIZE, shape, tier, **features), shape
+
+
+def table(gpu: str, variant: GPUVariant, decode: tuple[Type, ...], prefill: tuple[Type, ...], jobs: int = 1) -> Figures:
+    rows = [(type, 1) for type in decode] + [(type, variant.chunk) for type in prefill]
+    kernels = [matrix(variant, (type,), tier) for type, tier in rows]
+    results = compiled(gpu, [variant.program(kernel) for kernel, _ in kernels], jobs)
+    figures: Figures = {}
+    for (type, tier), (kernel, shape), result in zip(rows, kernels, results, strict=True):
+        if problem := problem_of(result):
+            figures[kernel.name] = {"problem": problem}
+            continue
+        layout = layout_of(type)
+        weights = layout.step * shape.vector
+        dots = weights // 4 * shape.tokens
+        loop, rest = loop_costs(result["code"], dots)
+        whole = loop + rest / (layout.steps(SIZE) / shape.slices)
+        own = {"loop": loop / weights, "whole": whole / weights} if tier == 1 else {"dots": dots / loop}
+        figures[kernel.name] = {name: round(value, 3) for name, value in own.items()}
+        figures[kernel.name]["registers"] = result["registers"]
+    return figures
+
+
+def problem_of(result: Figures) -> str:
+    return result.get("error") or (f"{result['spills']} spills" if result["spills"] else "")
+
+
+def regressions(figures: Figures, baseline: Figures) -> Iterator[str]:
+    for name, own in figures.items():
+        if "problem" in own:
+            yield f"{name}: {own['problem']}"
+            continue
+        for measure, sign in (("loop", 1), ("whole", 1), ("dots", -1)):
+            if measure in own and sign * (own[measure] / baseline[name][measure] - 1) > TOLERANCE:
+                yield f"{name}: {measure} was {baseline[name][measure]}, and is {own[measure]}"
+
+
+def other_kernels(variant: GPUVariant) -> Iterator[tuple[str, Kernel]]:
+    """All but the matrix products, at the sizes of real models."""
+    ones, head = np.ones(2048, np.float32), Tensor("head", Type.Q6_K, (256, 2048), lambda *_: np.empty(0, np.uint8))
+    x = ops.Norm(ops.Embed(head), ones, 1e-6)
+    mixed, scalars = ops.Conv(x, np.ones((2048, 4), np.float32), "silu"), x.split(16)[0]
+    delta = ops.DeltaRule(mixed, mixed, mixed, scalars, scalars, ones[:16], ones[:16], 16, 1e-6)
+    gated = ops.GatedMatmul(ops.Gate(ops.Norm(delta, ones[:128], 1e-6), x, "silu"), head, head, "gelu")
+    attended = ops.Attention(gated, gated, gated, ops.Cache(2, 128), 1.0)
+    branch = ops.Matmul(attended, (replace(head, shape=(2048, 256)),))
+    plan = ops.Plan(ops.Norm(ops.Add(x, ops.Norm(branch, ones, 1e-6)), ones, 1e-6), head)
+    for launch in lower(plan, variant, 4096, "f16", 1 << 30).launches:
+        if not launch.kernel.name.startswith("mat"):
+            yield launch.kernel.name, launch.kernel
+    for size, sharing, kv in ATTENTION_CASES:
+        heads = library.Heads(size, sharing, kv, size // 2, True, *[size > 96] * 2, *[size > 128] * 2)
+        for tier in variant.tiers:
+            shape = variant.attention_shape(sharing, library.padded_head(variant, size, kv), tier)
+            yield (
+                f"attention {size} x {sharing} {kv} {tier}",
+                library.attention(variant, heads, shape, stores=tier == 1),
+            )
+
+
+def matrix_kernels(variant: GPUVariant, types: tuple[Type, ...]) -> Iterator[tuple[str, Kernel]]:
+    """Each type in each tier, and the joined kernels of a Q4_K_M file."""
+    kernels = [matrix(variant, (type,), tier)[0] for type in types for tier in variant.tiers]
+    kernels.append(matrix(variant, (Type.Q4_K, Type.Q6_K), 1, bias=True)[0])
+    for tier in variant.tiers[:-1]:
+        kernels.append(matrix(variant, (Type.Q4_K,) * 2, tier, activation="silu", forms=library.AS_RECORDS)[0])
+    return ((kernel.name, kernel) for kernel in kernels)
+
+
+def choosable(gpu: str) -> dict[str, str]:
+    """Programs by source, with what each is: every type by default, and the hardest under each change of tuning."""
+    best, *_, plain = variants_of(gpu)
+    cases = [(best, "", [*matrix_kernels(best, (*QUANTS, *FLOATS)), *other_kernels(best)])]
+    cases.append((plain, "", list(matrix_kernels(plain, (*HARDEST_TYPES, Type.IQ4_XS)))))
+    for axis in families.alternatives(best, profile_of(gpu), thorough=True):
+        for change in axis:
+            changed = replace(best, **change)
+            cases.append((changed, str(change), list(matrix_kernels(changed, HARDEST_TYPES))))
+    programs: dict[str, str] = {}
+    for variant, change, kernels in cases:
+        for name, kernel in kernels:
+            programs.setdefault(variant.program(kernel), f"{variant.label} {name} {change}".strip())
+    return programs
+
+
+def spills(gpu: str, programs: dict[str, str], jobs: int = 1) -> list[str]:
+    results = zip(programs.values(), compiled(gpu, list(programs), jobs), strict=True)
+    return [f"{name}: {problem}" for name, result in results if (problem := problem_of(result))]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("gpus", nargs="*", help=f"of {', '.join(phone_isa.GPUS)}")
+    parser.add_argument("--update", action="store_true")
+    parser.add_argument("--spills", action="store_true")
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    baseline, problems = json.loads(BASELINE.read_text()), []
+    for gpu in args.gpus or (phone_isa.GPUS if args.spills else TABLE_GPUS):
+        if args.spills:
+            programs = choosable(gpu)
+            found = spills(gpu, programs, args.jobs)
+            print(f"{gpu}: {len(programs) - len(found)} of {len(programs)} programs compile with no spill", flush=True)
+        else:
+            figures = table(gpu, variants_of(gpu)[0], tuple(QUANTS), PREFILL_TYPES, args.jobs)
+            for name, own in figures.items():
+                print(f"{gpu:11} {name:14}", *(f"{measure} {value:<6}" for measure, value in own.items()))
+            if args.update:
+                baseline[gpu] = figures
+                BASELINE.write_text(json.dumps(baseline, indent=1) + "\n")
+            found = list(regressions(figures, baseline[gpu]))
+        problems += [f"{gpu} {problem}" for problem in found]
+    print(*problems, sep="\n", file=sys.stderr)
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
