@@ -76,7 +76,8 @@ def head(b: Builder) -> None:
             b.program.logits.append((Place(b.buffer("floats", 4 * stride * FEW_TOKENS), 0, stride), piece.rows))
         b.program.found.nbytes = FEW_TOKENS * len(parts) * TOP_SLOTS * 8
     sizes = {"BINS": TOP_BINS, "PARTS": TOP_PARTS, "SLOTS": TOP_SLOTS, "WANTED": TOP_CANDIDATES}
-    find_peaks, select = (library.simple(b.variant, f"top_{half}", **sizes) for half in ("peaks", "select"))
+    find_peaks = library.simple(b.variant, "top_peaks", "", b.variant.lanes_for(TOP_BINS // b.variant.vector), **sizes)
+    select = library.simple(b.variant, "top_select", "", b.variant.lanes_for(TOP_BINS), **sizes)
     for number, (piece, (out, rows)) in enumerate(zip(parts, b.program.logits, strict=True)):
         result: list[Argument] = [out.buffer, out.stride, b.nothing, 0]
         own = [replace(piece, first_row=0)]
