@@ -28,7 +28,7 @@ def test_each_bit_of_a_row_has_a_place_of_its_own(type):
     weights, size = gguf.GGML_QUANT_SIZES[type]
     bits = 256 // weights * size * 8
     raw = np.packbits(np.eye(bits + 1, bits, dtype=np.uint8), axis=1)
-    packed = layout_of(type).pack(raw, 8).transpose(0, 3, 1, 2)
+    packed = layout_of(type).pack(raw, 8).transpose(0, 2, 1)
     rows = packed.reshape(len(packed) * 8, -1)
     changed = np.unpackbits(np.ascontiguousarray(rows[:bits] ^ rows[bits]).view(np.uint8), axis=1)
     assert (changed.sum(axis=1) == 1).all()
@@ -36,10 +36,9 @@ def test_each_bit_of_a_row_has_a_place_of_its_own(type):
 
 
 @each_type
-@pytest.mark.parametrize("cols", [576, 864, 896, 1152, 2048, 11008])
+@pytest.mark.parametrize("cols", [288, 576, 864, 896, 1152, 2048, 11008])
 def test_a_tensor_grows_by_at_most_5_percent(type, cols):
-    """Blocks are held in pairs or as 256 weights, so an odd number of Q1_0's in a row costs one block more."""
-    unit = 32 if gguf.GGML_QUANT_SIZES[type][0] <= 32 else 256
+    unit = gguf.GGML_QUANT_SIZES[type][0]
     raw = random_rows(type, 64, -(-cols // unit) * unit, np.random.default_rng(0))
     assert raw.nbytes <= layout_of(type).pack(raw, 32).nbytes <= 1.05 * raw.nbytes
 

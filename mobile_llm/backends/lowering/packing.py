@@ -13,6 +13,7 @@ from mobile_llm.weights.quants.layout import Layout, layout_of
 from mobile_llm.weights.tensor import Tensor
 
 SLICE_BYTES = 1 << 18  # small enough for the repacking to stay in the processor's cache
+MOST_LACKING = 32  # bytes of a row that kernels read past its end: see Layout.lacking
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Piece:
 def rows_that_fit(b: Builder, row_bytes: int) -> int:
     """In whole tiles and blocks of activations, and at least one of those."""
     unit = max(32, b.variant.tile_rows)
-    return max(unit, b.max_alloc // row_bytes // unit * unit)
+    return max(unit, (b.max_alloc - MOST_LACKING * unit) // row_bytes // unit * unit)
 
 
 def packed_row_bytes(tensor: Tensor) -> int:
@@ -39,10 +40,13 @@ def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piec
     """Tensors of one layout, one under the other."""
 
     def piece(start: int, stop: int) -> Piece:
-        buffer = b.buffer("weights", round_up(stop - start, tile) * packed_row_bytes(tensors[0]))
+        buffer = b.buffer(
+            "weights", round_up(stop - start, tile) * layout.row_bytes(cols) + 4 * tile * layout.lacking(cols)
+        )
         buffer.content = lambda: _packed(tensors, start, stop, tile)
-        return Piece(buffer, layout_of(tensors[0].type), start, stop - start)
+        return Piece(buffer, layout, start, stop - start)
 
+    layout, cols = layout_of(tensors[0].type), tensors[0].cols
     rows, tile = sum(tensor.rows for tensor in tensors), b.variant.tile_rows
     starts = range(0, rows, most_rows)
     return b.once((tensors, most_rows), lambda: [piece(start, min(start + most_rows, rows)) for start in starts])

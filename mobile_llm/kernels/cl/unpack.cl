@@ -5,7 +5,12 @@
 #define NEXT_WORD (TILE / VECTOR)
 #define NEXT_STEP (WORDS * NEXT_WORD)
 #define word(index) fetch(weights, at + (index) * NEXT_WORD)
-#define first_step(row) seek(weights, (uint)(row) / TILE * (STEPS * NEXT_STEP) + (uint)(row) % TILE / VECTOR)
+#if FLOAT_BITS || SLOT_BITS
+#define ROW_WORDS (STEPS * WORDS)
+#else
+#define ROW_WORDS (STEPS * HEADER + (uint)COLS / 32 * (LOW_BITS + HIGH_BITS))
+#endif
+#define first_step(row) seek(weights, (uint)(row) / TILE * (ROW_WORDS * NEXT_WORD) + (uint)(row) % TILE / VECTOR)
 
 #if FLOAT_BITS
 

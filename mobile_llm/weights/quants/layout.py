@@ -8,6 +8,9 @@ A step is 8 floats, or the GGUF blocks whose half-precision scales fill a word: 
 
 The quants of each 32 weights are planes. A plane of b bits is b words; word j of the 8 words of byte-sized quants
 is in its word j * b / 8, shifted up by j * b % 8.
+
+A row with an odd number of blocks lacks the quants of its last step's second one. Kernels read whatever follows in
+their place, under a scale of zero.
 """
 
 from dataclasses import dataclass
@@ -35,13 +38,17 @@ class Layout:
     def steps(self, cols: int) -> int:
         return -(-cols // self.step)
 
+    def lacking(self, cols: int) -> int:
+        """The words of a row's last step that are not stored."""
+        return (self.words - self.header) // 2 if self.quant and cols % self.step else 0
+
     def row_bytes(self, cols: int) -> int:
-        return self.steps(cols) * self.words * 4
+        return (self.steps(cols) * self.words - self.lacking(cols)) * 4
 
     def pack(self, raw: NDArray[np.uint8], tile: int) -> Words:
-        """[rows, row_bytes] of a file as [tile, step, word, row]. What is padded weighs zero."""
+        """[rows, row_bytes] of a file as [tile, word of the row, row]. What is padded weighs zero."""
         weights, size = GGML_QUANT_SIZES[self.type]
-        step_bytes = self.step // weights * size
+        step_bytes, cols = self.step // weights * size, raw.shape[1] // size * weights
         padding = (0, -len(raw) % tile), (0, -raw.shape[1] % step_bytes)
         raw = np.pad(raw, padding) if padding != ((0, 0), (0, 0)) else raw
         steps = raw.reshape(-1, step_bytes)
@@ -51,7 +58,8 @@ class Layout:
             blocks = [Blocks(steps[:, start : start + size]) for start in range(0, step_bytes, size)]
             quants = [_side_by_side(self.quant, self.quant.quants(block)) for block in blocks]
             words = np.concatenate([self._header(self.quant, blocks), *quants])
-        return np.ascontiguousarray(words.reshape(self.words, len(raw) // tile, tile, -1).transpose(1, 3, 0, 2))
+        tiles = words.reshape(self.words, len(raw) // tile, tile, -1).transpose(1, 3, 0, 2)
+        return np.ascontiguousarray(tiles.reshape(len(tiles), -1, tile)[:, : self.row_bytes(cols) // 4])
 
     def _header(self, quant: Quant, blocks: list[Blocks]) -> Words:
         offsets = [offset for offset in (quant.d, quant.m) if offset is not None]
