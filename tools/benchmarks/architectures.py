@@ -2,13 +2,15 @@
 
     python tools/benchmarks/architectures.py LLAMA_BENCH [ARCHITECTURE or TYPE...]
 
-An architecture is its test fixture, widened to 2048, in Q4_0. A type is three layers of Llama 3.2 1B.
+An architecture is its test fixture, widened to 2048, in Q4_0. A type is two layers of Llama 3.2 1B.
+Neither side samples. They take turns, and the ratios are of the medians.
 """
 
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -16,12 +18,15 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from mobile_llm import models
+from mobile_llm.backends.choose.paths import cpu_paths
+from mobile_llm.backends.kernel_backend import KernelBackend
 from mobile_llm.models.shapes import TYPES, RandomFile
 from mobile_llm.models.source import Tensors
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.quants import random_rows
 from mobile_llm.weights.tensor import Tensor
 
+PROMPT, TOKENS, ROUNDS = 128, 32, 3
 FIXTURES = Path(__file__).parents[2] / "tests/fixtures"
 GROWTH = {  # by the start of a key
     16: ("embedding_length", "ssm.inner_size"),
@@ -62,17 +67,36 @@ def widened(architecture):
     return file
 
 
+def ours(backend, tokens, together):
+    backend.rewind(0)
+    began = time.perf_counter()
+    for start in range(0, tokens, together):
+        backend.submit(range(together), int(together == 1 or start + together == tokens))
+        backend.wait()
+    return tokens / (time.perf_counter() - began)
+
+
+def theirs(path, threads):
+    sizes = ["-p", str(PROMPT), "-n", str(TOKENS), "-t", str(threads)]
+    command = [sys.argv[1], "-m", path, *sizes, "-fa", "1", "-r", "1", "-o", "json"]
+    return [test["avg_ts"] for test in json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))]
+
+
 def main():
+    native = cpu_paths(None)[0]
     for name in sys.argv[2:] or [*models.ARCHITECTURES, *TYPES]:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.gguf")
-            (RandomFile("1B", name, layers=3, vocabulary=8192) if name in TYPES else widened(name)).write(path)
-            command = [sys.executable, "-m", "mobile_llm", "bench", path, "--device", "cpu", "--json"]
-            report = json.loads(subprocess.check_output([*command, "-p", "256", "-n", "64", "--compare", sys.argv[1]]))
-        theirs = report["llama_bench"]
-        figures = (f"{report[k]['median']:.0f} / {theirs[k]['median']:.0f}" for k in ("prefill", "decode"))
-        ratios = (f"{report[k]['median'] / theirs[k]['median']:.2f}x" for k in ("prefill", "decode"))
-        print(f"| {name} |", *(f"{a} | {b} |" for a, b in zip(figures, ratios, strict=True)), flush=True)
+            (RandomFile("1B", name, layers=2, vocabulary=8192) if name in TYPES else widened(name)).write(path)
+            program = native.lower(models.load(GGUFFile(path)).plan, PROMPT, "f16")
+            backend = KernelBackend(program, native.runner(), native.variant, PROMPT, native.info(""), lambda *_: None)
+            rounds = [
+                [ours(backend, PROMPT, backend.chunk), ours(backend, TOKENS, 1), *theirs(path, native.threads)]
+                for _ in range(ROUNDS)
+            ]
+            backend.close()
+        prefill, decode, their_prefill, their_decode = np.median(rounds, axis=0)
+        print(f"{name}: prefill {prefill / their_prefill:.2f}x, decode {decode / their_decode:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def with_random_weights(vocabulary: str, path: Path) -> str:
     """Eight layers of SmolLM2-360M's width: so little work that every other cost shows."""
     with GGUFFile(vocabulary) as source:
         keys = [key for key in source.metadata if key.startswith("tokenizer.")]
-        model = RandomFile("360M", layers=8, vocabulary=len(source.metadata["tokenizer.ggml.tokens"]))
+        model = RandomFile("360M", vocabulary=len(source.metadata["tokenizer.ggml.tokens"]))
         model.metadata = {key: value for key, value in model.metadata.items() if not key.startswith("tokenizer.ggml")}
         model.metadata |= {key: source.metadata[key] for key in keys}
     model.write(path)
