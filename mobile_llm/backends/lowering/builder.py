@@ -16,10 +16,11 @@ from mobile_llm.kernels.library import AS_FLOATS, AS_RECORDS, RECORD_BYTES, STEP
 from mobile_llm.kernels.source import Kernel
 from mobile_llm.kernels.variant import Variant, round_up
 from mobile_llm.weights.quants.layout import layout_of
+from mobile_llm.weights.quants.types import QUANTS
 from mobile_llm.weights.tensor import Tensor
 
 Made = TypeVar("Made")
-LONGEST_STEP = 256  # weights; a padded row reads this far into the activations
+LONGEST_STEP = max(layout_of(type).step for type in QUANTS)  # a padded row reads this far into the activations
 
 
 def float_stride(width: int) -> int:

@@ -10,10 +10,11 @@ from mobile_llm.backends.lowering.builder import Builder
 from mobile_llm.backends.program import Buffer
 from mobile_llm.kernels.variant import round_up
 from mobile_llm.weights.quants.layout import Layout, layout_of
+from mobile_llm.weights.quants.types import QUANTS
 from mobile_llm.weights.tensor import Tensor
 
 SLICE_BYTES = 1 << 18  # small enough for the repacking to stay in the processor's cache
-MOST_LACKING = 32  # bytes of a row that kernels read past its end: see Layout.lacking
+MOST_LACKING = 4 * max(layout_of(type).lacking(1) for type in QUANTS)  # bytes that kernels read past a row's end
 
 
 @dataclass(frozen=True)

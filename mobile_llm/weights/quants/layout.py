@@ -40,7 +40,7 @@ class Layout:
 
     def lacking(self, cols: int) -> int:
         """The words of a row's last step that are not stored."""
-        return (self.words - self.header) // 2 if self.quant and cols % self.step else 0
+        return (self.words - self.header) // 2 if self.quant and not self.quant.slots and cols % self.step else 0
 
     def row_bytes(self, cols: int) -> int:
         return (self.steps(cols) * self.words - self.lacking(cols)) * 4
