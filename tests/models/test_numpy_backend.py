@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support.backends import decoded_logits
 from support.tiny_models import FIXTURES, fixture_logits, prompt_logits, relative_error, write_model
 
 from mobile_llm import models
@@ -23,15 +24,6 @@ def open_fixture(name, kv="f32", context=256):
     return NumpyBackend(models.load(GGUFFile(FIXTURES / f"{name}.gguf")).plan, context, kv, chunk=12)
 
 
-def decode(backend, tokens, step=1):
-    rows = []
-    for start in range(0, len(tokens), step):
-        some = tokens[start : start + step]
-        backend.submit(some, len(some))
-        rows += [backend.logits(output) for output in range(len(some))]
-    return np.array(rows)
-
-
 def assert_continues(backend, name):
     tokens, expected = fixture_logits(name)
     start = backend.position
@@ -41,11 +33,11 @@ def assert_continues(backend, name):
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
 def test_decoding_is_right_past_the_window_and_a_few_tokens_give_the_same_bits(name):
     tokens, expected = fixture_logits(name)
-    single = decode(open_fixture(name, "f16"), tokens)
+    single = decoded_logits(open_fixture(name, "f16"), tokens)
     assert single.dtype == np.float32
     assert relative_error(single, expected) < 1e-3
     for step in (3, FEW_TOKENS):
-        np.testing.assert_array_equal(decode(open_fixture(name, "f16"), tokens, step), single)
+        np.testing.assert_array_equal(decoded_logits(open_fixture(name, "f16"), tokens, step), single)
 
 
 @pytest.mark.parametrize("name", STATEFUL)
@@ -68,7 +60,7 @@ def test_rewind_reaches_earliest_and_no_further(name):
 @pytest.mark.parametrize("position", [0, 1, 10, 40])
 def test_checkpoint_and_whole_snapshot(name, position):
     backend, (tokens, _) = open_fixture(name), fixture_logits(name)
-    decode(backend, tokens[:position], FEW_TOKENS)
+    decoded_logits(backend, tokens[:position], FEW_TOKENS)
     checkpoint, whole = backend.snapshot(whole=False), backend.snapshot(whole=True)
     assert all(array.dtype == np.uint8 for array in whole.arrays)
     for _ in range(2):
@@ -143,7 +135,7 @@ def test_weights_are_kept_as_floats_only_where_memory_is_plentiful(monkeypatch):
     for available in (16 << 20, 16 << 30):
         monkeypatch.setattr(ram, "available_bytes", lambda available=available: available)
         tracemalloc.start()
-        logits.append(decode(NumpyBackend(plan, 8), [1, 2]))
+        logits.append(decoded_logits(NumpyBackend(plan, 8), [1, 2]))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[0] < 25e6 < 80e6 < peaks[1]
