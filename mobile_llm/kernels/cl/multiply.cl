@@ -49,10 +49,7 @@ INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, int cols
         x += (SLICES - 1) * BLOCKS * RECORD_TOKENS * 3;
 #else
         UNROLLED(UNROLL)
-        for (int block = 0; block < BLOCKS; block++) {
-            FETCH_AHEAD(at + block * WORDS / BLOCKS * NEXT_WORD, CEIL_DIV(WORDS, BLOCKS));
-            multiply_block(sums, weights, at, block, x + block * RECORD_TOKENS * 3, count);
-        }
+        for (int block = 0; block < BLOCKS; block++) multiply_block(sums, weights, at, block, x + block * RECORD_TOKENS * 3, count);
         x += SLICES * BLOCKS * RECORD_TOKENS * 3;
 #endif
         at += SLICES * NEXT_STEP;

@@ -74,8 +74,10 @@ INLINE ints max_ints(ints a, ints b) { return a > b ? a : b; }
 
 // Weights stream in order, through tile after tile, so the lines to come can be asked for long before their use.
 // They are used once, and are kept from pushing everything else out of the caches.
+#define stream_line(pointer, ahead) __builtin_prefetch((const char *)(pointer) + (ahead), 0, 0)
+#define AHEAD 5120
 #define FETCH_AHEAD(cursor, count) \
-    _Pragma("unroll") for (int line = 0; line < (count) * VECTOR * 4; line += 64) __builtin_prefetch((const char *)(cursor) + 5120 + line, 0, 0)
+    _Pragma("unroll") for (int line = 0; line < (count) * VECTOR * 4; line += 64) stream_line(cursor, AHEAD + line)
 
 #define fetch_line(pointer) __builtin_prefetch(pointer)
 
