@@ -11,8 +11,8 @@ CORES = Path("/sys/devices/system/cpu")
 
 # The kernel's name for each feature that matters here, and ours.
 FEATURES = {
-    **{name: name for name in ("ssse3", "avx", "avx2", "fma", "f16c", "avx_vnni")},
-    **{name: name for name in ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")},
+    **{name: name for name in ("ssse3", "avx", "avx2", "fma", "f16c", "avx_vnni", "sse4a")},
+    **{name: name for name in ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "avx512_bf16")},
     **{name: name for name in ("neon", "i8mm", "bf16", "sve", "sve2")},
     "asimd": "neon",
     "asimddp": "dotprod",

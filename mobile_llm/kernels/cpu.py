@@ -1,8 +1,10 @@
 """The CPU family: the shared kernels as plain functions on SIMD vectors, in one program that walks a whole plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from gguf import GGMLQuantizationType as Type
 
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read, renamed
 from mobile_llm.kernels.variant import FEW_TOKENS, AttentionShape, MatrixShape, Variant, largest_divisor
@@ -54,6 +56,9 @@ class CPUVariant(Variant):
         """One kernel takes any number of tokens above 1, since it loops over them."""
         return MatrixShape(self.vector, 1, 32, 1, self.record_tokens(tier), 1 if tier == 1 else self.together)
 
+    def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
+        return "avx512_bf16" in self.needs and all(layout.type == Type.BF16 for layout in layouts)
+
     def unroll(self, layout: Layout, tier: int) -> int:
         return 8 if tier == 1 else 1
 
@@ -68,18 +73,25 @@ class CPUVariant(Variant):
 
 AVX2 = frozenset({"avx2", "fma", "f16c"})
 X86, ARM = ("cpu/x86.cl",), ("cpu/arm.cl",)
+AVX512 = CPUVariant(
+    dot="avx512-vnni",
+    needs=AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+    instructions=X86,
+    macros=(("VNNI", '"vpdpbusd"'),),
+    target="avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni",
+    vector=32,
+    tile_rows=32,
+)
 
 # Best first.
 VARIANTS = (
-    CPUVariant(
-        dot="avx512-vnni",
-        needs=AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
-        instructions=X86,
-        macros=(("VNNI", '"vpdpbusd"'),),
-        target="avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni",
-        vector=32,
-        tile_rows=32,
+    replace(
+        AVX512,
+        dot="avx512-bf16",
+        needs=AVX512.needs | {"avx512_bf16", "sse4a"},  # SSE4a means AMD, where this is known to gain
+        target=f"{AVX512.target},avx512bf16",
     ),
+    AVX512,
     CPUVariant(
         dot="avx-vnni",
         needs=AVX2 | {"avx_vnni"},

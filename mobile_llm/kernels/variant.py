@@ -68,6 +68,10 @@ class Variant(ABC):
         """The roles of the buffers that matrix kernels read as images."""
         return ()
 
+    def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
+        """Whether a launch on these weights wants its inputs rounded to BF16."""
+        return False
+
     def lanes_for(self, items: int) -> int:
         """Of a group that has about this many things to do, and that little else runs beside."""
         return self.lanes

@@ -58,6 +58,11 @@ def test_sound_kernels_of_unusual_layers_pass(architecture, kv):
     assert wrong_kernels(cpu_paths(None)[0], plan_of(architecture), kv) == set()
 
 
+def test_bf16_weights_pass_although_their_inputs_may_be_rounded():
+    plan = models.load(RandomFile("360M", "BF16", layers=1, vocabulary=300)).plan
+    assert wrong_kernels(cpu_paths(None)[0], plan) == set()
+
+
 def test_only_the_faulty_kernels_are_blamed():
     variant = faulty(
         matvec_Q6_K="if (group_x == 0) out[3] *= 1.01f;",  # one type, and slightly

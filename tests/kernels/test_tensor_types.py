@@ -4,10 +4,20 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from support.backends import on_paths
-from support.op_checks import INPUT_ROWS, check_ops, exact_inputs, plan_with, random_tensor, worst_error
+from support.backends import on_paths, open_path
+from support.op_checks import (
+    INPUT_ROWS,
+    check_ops,
+    exact_inputs,
+    float_tensor,
+    kernel_values,
+    plan_with,
+    random_tensor,
+    worst_error,
+)
 
 from mobile_llm.backends import ops
+from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
 
@@ -16,7 +26,7 @@ ROWS = (1, 63, 65, 129)
 VOCABULARY = 49155
 TIGHT = 3e-5  # float32 rounding alone
 TOKENS = list(range(19))
-OTHER_FORMS = ["native:avx-vnni", "native:avx2", "native:portable", "pocl", "arm:neon", "arm:dotprod", "arm:i8mm"]
+OTHER_FORMS = ["native:avx-vnni", "native:avx2", "native:portable", "arm:neon", "arm:dotprod", "arm:i8mm"]
 
 
 def widths_of(type):
@@ -31,10 +41,10 @@ def products(type, x, rng, rows=ROWS):
 
 def check_as_head_and_embedding(path, type, rng, widths):
     head = random_tensor(type, VOCABULARY, widths_of(type)[0], rng)
-    hidden = exact_inputs(head.cols, rng, vocabulary=VOCABULARY)
+    hidden = exact_inputs(head.cols, rng, vocabulary=VOCABULARY, bf16=type == Type.BF16)
     cases = {"embedding": (ops.Embed(head, 3.0), 1e-5)}
     for width in widths:
-        cases |= products(type, exact_inputs(width, rng, vocabulary=VOCABULARY), rng)
+        cases |= products(type, exact_inputs(width, rng, vocabulary=VOCABULARY, bf16=type == Type.BF16), rng)
     plan = plan_with([op for op, _ in cases.values()], hidden, head)
     backend = check_ops(path, cases, [*TOKENS, 63, 64, 32767, 32768, VOCABULARY - 1], plan=plan)
     weights = head.floats()
@@ -56,16 +66,30 @@ def test_the_usual_heads(path, type):
     check_as_head_and_embedding(path, type, np.random.default_rng(type), ())
 
 
-@on_paths(slow=[*OTHER_FORMS])
+@on_paths(slow=[*OTHER_FORMS, "native:avx512-vnni", "pocl"])
 def test_every_type_on_other_forms(path):
     """The types take turns at the widths. Activations near 1e5 would overflow any sum in half precision."""
     rng, cases = np.random.default_rng(0), {}
     for number, type in enumerate(TYPES):
-        cases |= products(type, exact_inputs(widths_of(type)[number % 3], rng, size=1e5), rng)
+        cases |= products(type, exact_inputs(widths_of(type)[number % 3], rng, 1e5, bf16=type == Type.BF16), rng)
     check_ops(path, cases, TOKENS)
 
 
-@on_paths("native", slow=[*OTHER_FORMS[:3], *OTHER_FORMS[4:]])
+@on_paths("native:avx512-bf16")
+def test_inputs_of_bf16_weights_go_to_the_nearest_bf16_or_stay_whole(path):
+    rng = np.random.default_rng(3)
+    for width in (8, 40, 100):  # part of a run, of a block, and of a step
+        inputs = rng.standard_normal((INPUT_ROWS, width), np.float32)
+        weights = random_tensor(Type.BF16, 65, width, rng)
+        product = ops.Matmul(ops.Embed(float_tensor(inputs)), (weights,))
+        backend = open_path(plan_with([product]), path, share=False)
+        if backend.variant.takes_bf16((layout_of(Type.BF16),)):
+            inputs = gguf.quants.dequantize(gguf.quants.quantize(inputs, Type.BF16), Type.BF16)
+        actual = kernel_values(backend, [product], TOKENS, [11, 7, 1])[product]
+        assert worst_error(actual, inputs[TOKENS] @ weights.floats().T) < TIGHT
+
+
+@on_paths("native", slow=OTHER_FORMS)
 def test_the_largest_quants_and_activations_overflow_no_narrow_sum(path):
     rng, cases = np.random.default_rng(0), {}
     signs = np.repeat(rng.choice([-1.0, 1.0], (INPUT_ROWS, 8)), 32, axis=1).astype(np.float32)

@@ -24,11 +24,12 @@ def random_tensor(type, rows, cols, rng):
     return Tensor.from_array(type.name, type, (rows, cols), random_rows(type, rows, cols, rng))
 
 
-def exact_inputs(width, rng, size=1.0, vocabulary=INPUT_ROWS):
-    """A value for each token that loses nothing as int8 blocks of 32, so that products can be checked tightly."""
+def exact_inputs(width, rng, size=1.0, vocabulary=INPUT_ROWS, *, bf16=False):
+    """A value for each token that loses nothing as int8 blocks of 32, or as BF16 either, so checks can be tight."""
     blocks = rng.integers(-127, 128, (INPUT_ROWS, -(-width // 32), 32)).astype(np.float64)
     np.put_along_axis(blocks, rng.integers(0, 32, (*blocks.shape[:2], 1)), rng.choice([-127, 127]), axis=2)
-    blocks *= rng.uniform(0.3, 1.7, (*blocks.shape[:2], 1)) * size / 73
+    scales = rng.uniform(0.3, 1.7, (*blocks.shape[:2], 1)) * size / 73
+    blocks *= 2 ** np.rint(np.log2(scales)) if bf16 else scales
     table = float_tensor(blocks.reshape(INPUT_ROWS, -1)[:, :width])
     return ops.Embed(table.take(np.arange(vocabulary) % INPUT_ROWS))
 

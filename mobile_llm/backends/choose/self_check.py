@@ -157,15 +157,16 @@ class Check:
         """Writes inputs that int8 holds exactly, so that no rounding of them needs an allowance, and guards results."""
         images = {_buffer(holder): values.guarded(_buffer(holder)) for _, holder in work.inputs + work.results}
         known: dict[Op, Floats] = {}
+        bf16 = any(launch.kernel.name == "round_bf16" for launch in work.launches)
         for op, holder in work.inputs:
             if op not in known:
-                known[op] = self._draw(count, op.width, step.loud, heads)
+                known[op] = self._draw(count, op.width, step.loud, heads, bf16)
             cells = self._cells(images[_buffer(holder)], holder, step.tier, known[op].shape)
             cells[...] = known[op].view(np.uint32) if isinstance(holder, Place) else values.to_records(known[op])
         self._write(images)
         return known
 
-    def _draw(self, count: int, width: int, loud: bool, heads: bool) -> Floats:
+    def _draw(self, count: int, width: int, loud: bool, heads: bool, bf16: bool) -> Floats:
         x = self.rng.standard_normal((count, width), np.float32)
         if heads:  # on a grid, many values would lie just between two of a quantised cache's levels
             x[-1] = LOUD_HEAD if loud else x[-1]
@@ -173,7 +174,10 @@ class Check:
         if loud:
             for row in x[::-2]:
                 row[self.rng.integers(width, size=3)] = LOUD * self.rng.uniform(-1.5, 1.5, 3)
-        return values.from_records(values.to_records(x), width)
+        records = values.to_records(x)
+        if bf16:  # which holds any code times a power of two
+            records[..., 8] &= 0xFF800000
+        return values.from_records(records, width)
 
     def _write(self, images: dict[Buffer, values.Words]) -> None:
         for buffer, words in images.items():

@@ -13,6 +13,7 @@ from mobile_llm.backends.ops import Floats, Op
 from mobile_llm.backends.program import Argument, Place
 from mobile_llm.kernels import library
 from mobile_llm.kernels.library import AS_FLOATS, AS_RECORDS, TOP_BINS, TOP_PARTS, TOP_SLOTS
+from mobile_llm.kernels.variant import round_up
 from mobile_llm.weights.quants.layout import layout_of
 
 MOST_PARTS = 3  # matrices in one launch
@@ -104,6 +105,14 @@ def _inputs(b: Builder, x: Op, forms: int) -> list[Argument]:
     return [place.buffer, place.stride, b.tier.records[x] if forms & AS_RECORDS else b.nothing]
 
 
+def _rounded_to_bf16(b: Builder, inputs: list[Argument], cols: int) -> list[Argument]:
+    tokens = b.variant.record_tokens(b.tokens)
+    blocks = b.scratch("floats", 2 * round_up(cols, 32) * tokens)
+    kernel = library.simple(b.variant, "round_bf16", WIDTH=cols, TOKENS=tokens)
+    b.launch(kernel, [*inputs[:2], blocks], lambda count, _: (1, count, 1))
+    return [blocks, 0, b.nothing]
+
+
 def _launch(
     b: Builder,
     parts: list[Piece],
@@ -127,6 +136,8 @@ def _launch(
     shape = b.variant.matrix_shape([part.layout for part in alike], rows, cols, b.tokens)
     features = {"bias": bias is not None, "softcap": bool(cap)}
     kernel = library.matrix(b.variant, layouts, cols, shape, b.tokens, forms=forms, activation=activation, **features)
+    if b.variant.takes_bf16(layouts):
+        inputs = _rounded_to_bf16(b, inputs, cols)
     arguments: list[Argument] = [b.program.step, count_at, cols, *inputs, *result, parts[0].first_row]
     first_weights = len(arguments)
     for part in reversed(parts):
