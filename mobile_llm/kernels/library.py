@@ -54,6 +54,7 @@ def matrix(
     record_tokens = variant.record_tokens(tier)
     job = "matvec" if tier == 1 else "matvec_few" if record_tokens < variant.chunk else "matmul"
     name = "_".join([job, *["gated"] * bool(activation), *dict.fromkeys(layout.type.name for layout in layouts)])
+    alike = len(set(layouts)) == 1 and layouts[0].quant is not None
     constants: Constants = {
         "PARTS": len(layouts),
         "ROWS": shape.rows,
@@ -64,6 +65,7 @@ def matrix(
         "RECORD_TOKENS": record_tokens,
         "FORMS": forms,
         "GATED": bool(activation),
+        "PAIRED": bool(activation) and alike and tier == 1 and not variant.in_groups,
         "ACTIVATION": f"ACTIVATION_{activation}",
         "BIAS": bias,
         "SOFTCAP": softcap,

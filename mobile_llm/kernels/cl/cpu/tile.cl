@@ -2,20 +2,22 @@
 
 #define LARGEST_QUANT (SIGNED ? 128 : ((1 << (LOW_BITS + HIGH_BITS)) - 1) << LOWEST_BIT)
 
-// Requests for the lines to come are spread evenly over the 8 * BLOCKS parts of a step. Zen 5 acts as if it dropped
-// those that find its queue full, and amid arithmetic each lost line costs a whole trip to memory; so x86 asks twice.
-INLINE void fetch_share(CURSOR at, int part) {
-    int lines = CEIL_DIV(WORDS * VECTOR * 4, 64);
-#pragma unroll
-    for (int i = 0; i < CEIL_DIV(lines, 8 * BLOCKS); i++) {
-        int line = part * lines / (8 * BLOCKS) + i;
-        if (line >= (part + 1) * lines / (8 * BLOCKS)) continue;
+// Zen 5 acts as if it dropped the requests that find its queue full, and amid arithmetic each lost line costs a whole
+// trip to memory. Asking twice gains a tenth, except in the short loops of plain 4-bit types, where it loses a little.
+// Each stream of a pair moves half as fast.
+INLINE void ask_for(const char *line) {
 #ifdef __x86_64__
-        stream_line(at, 4096 + 64 * line), stream_line(at, 8192 + 64 * line);
+    if (SLOT_BITS || LOW_BITS + HIGH_BITS > 4) stream_line(line, PAIRED ? 3072 : 4096), stream_line(line, PAIRED ? 6144 : 8192);
+    else stream_line(line, PAIRED ? 4096 : 7168);
 #else
-        stream_line(at, AHEAD + 64 * line);
+    stream_line(line, PAIRED ? AHEAD / 2 : AHEAD);
 #endif
-    }
+}
+
+// The requests are spread evenly over the 8 * BLOCKS parts of a step.
+INLINE void fetch_share(CURSOR at, int part) {
+    int lines = CEIL_DIV(WORDS * VECTOR * 4, 64), first = part * lines / (8 * BLOCKS), end = (part + 1) * lines / (8 * BLOCKS);
+    EACH_OF(i, CEIL_DIV(lines, 8 * BLOCKS), if (first + i < end) ask_for((const char *)at + 64 * (first + i)))
 }
 
 INLINE void multiply_block(floats *sums, WEIGHTS weights, CURSOR at, int block, const uint4 *x, int count) {
@@ -45,4 +47,19 @@ INLINE void multiply_block(floats *sums, WEIGHTS weights, CURSOR at, int block, 
 #ifdef SETTLES
     if (TOKENS == 1) sums[0] = settled(sums[0]);
 #endif
+}
+
+// One token meets the same rows of two matrices, block by block: taken in turns, each would break the other's stream.
+INLINE void multiply_pair(floats *sums, WEIGHTS weights, WEIGHTS others, int row, int cols, const uint4 *x) {
+    CURSOR at = first_step(row);
+    CURSOR other = others + (at - weights);
+    sums[0] = sums[1] = 0.0f;
+#pragma nounroll
+    for (int step = 0; step < STEPS; step++, at += NEXT_STEP, other += NEXT_STEP, x += BLOCKS * 3) {
+        UNROLLED(UNROLL)
+        for (int block = 0; block < BLOCKS; block++) {
+            multiply_block(sums, weights, at, block, x + block * 3, 1);
+            multiply_block(sums + 1, others, other, block, x + block * 3, 1);
+        }
+    }
 }

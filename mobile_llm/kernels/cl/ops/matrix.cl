@@ -47,12 +47,20 @@ KERNEL void NAME(GROUP_IDS global const int *step, int count_at, int cols, INPUT
     int count = TOKENS == 1 ? 1 : LESSER(step[count_at] - token, TOKENS);
 #if GATED
     local floats gates[TOKENS * VECTORS];
+#if PAIRED
+    for (int v = 0; v < VECTORS; v++) {
+        floats sums[2];
+        multiply_pair_0(sums, weights_0, weights_1, LESSER(row + v * VECTOR, (rows_0 - 1) & -VECTOR), cols, x_records);
+        gates[v] = activate(sums[0], ACTIVATION), staged[v] = sums[1];
+    }
+#else
     STAGE(multiply_0, weights_0, rows_0)
     sync();
     for (int i = lane; i < count * VECTORS; i += LANES) gates[i] = activate(total(staged + i), ACTIVATION);
     sync();
     STAGE(multiply_1, weights_1, rows_1)
     sync();
+#endif
     for (int i = lane; i < count * VECTORS; i += LANES)
         gates[i] = IOTA < rows_0 - row - i % VECTORS * VECTOR ? gates[i] * total(staged + i) : (floats)0.0f;
     sync();
