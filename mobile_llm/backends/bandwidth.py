@@ -16,7 +16,7 @@ from mobile_llm.backends.kernel_backend import KernelBackend
 from mobile_llm.backends.program import SLACK, Buffer, Groups, Launch
 from mobile_llm.backends.runner import Runner
 from mobile_llm.device import ram
-from mobile_llm.device.context import open_queue
+from mobile_llm.device.context import device_errors, open_queue
 from mobile_llm.device.driver import load_opencl
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError, MobileLLMError
@@ -154,10 +154,8 @@ def upload_speeds(profile: Profile, device: Any) -> dict[str, float]:
         queue.finish()
         return source.nbytes / (time.perf_counter() - began)
 
-    try:
+    with device_errors():
         return {upload.__name__: statistics.median(speed(upload) for _ in range(3)) for upload in (copy, map)}
-    except cl.Error as error:
-        raise DeviceError(str(error).splitlines()[0]) from error
 
 
 def _twin(runner: Runner) -> Runner:

@@ -7,7 +7,6 @@ import queue
 import struct
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from mobile_llm.backends.program import SLACK, Argument, Buffer, Groups, Launch
 from mobile_llm.backends.runner import Progress, Runner, fill
-from mobile_llm.device.context import open_queue
+from mobile_llm.device.context import device_errors, open_queue
 from mobile_llm.device.driver import load_opencl
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
@@ -139,23 +138,19 @@ class PoCLRunner(CPURunner):
             [np.uint64(prepared.ctypes.data), np.uint64(self._tallies.ctypes.data), np.int32(self.threads)]
         ):
             self._kernel.set_arg(i, word)
-        with self._errors():
+        with device_errors():
             self._cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self.threads,), (1,))
             self._queue.flush()
 
     def wait(self) -> None:
         if self._table is not None:
-            with self._errors():
-                self._queue.finish()
+            try:
+                with device_errors():
+                    self._queue.finish()
+            except DeviceError:
+                self._table = None  # so that closing does not fail too
+                raise
             self._table = None
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except self._cl.Error as error:
-            self._table = None
-            raise DeviceError(str(error)) from error
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError, DeviceError):  # the queue may never have opened

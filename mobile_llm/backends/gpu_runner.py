@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from mobile_llm.backends.program import SLACK, Buffer, Groups, Launch
 from mobile_llm.backends.runner import Progress, Runner, fill
-from mobile_llm.device.context import open_queue
+from mobile_llm.backends.watch import Watch
+from mobile_llm.device.context import device_errors, open_queue
 from mobile_llm.device.driver import load_opencl
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
@@ -42,19 +43,12 @@ class GPURunner(Runner):
         # An input is mapped again behind each submission, so that filling it for the next needs no wait of its own.
         self._mapped: dict[Buffer, NDArray[np.uint8]] = {}
         self._sent: dict[Buffer, int] = {}
-        self._busy = False
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except self._cl.Error as error:
-            raise DeviceError(str(error).splitlines()[0]) from error
+        self._busy, self._watch = False, Watch()
 
     def build(self, launches: list[Launch], progress: Progress) -> None:
         cl, kernels = self._cl, list(dict.fromkeys(launch.kernel for launch in launches))
         programs: dict[Kernel, Any] = {}
-        with self._errors():
+        with device_errors():
             for kernel in kernels:
                 source = self.variant.program(kernel)
                 programs[kernel] = compilers.build_program(self._queue, self.profile, source, self.variant.options)
@@ -67,7 +61,7 @@ class GPURunner(Runner):
 
     def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
         total, done = sum(nbytes for buffer, nbytes in buffers.items() if buffer.role == "weights"), 0
-        with self._errors():
+        with device_errors():
             for buffer, nbytes in buffers.items():
                 self._memory[buffer] = self._filled(buffer) if buffer.content else self._zeros(buffer, nbytes)
                 if buffer.role == "weights":
@@ -83,7 +77,7 @@ class GPURunner(Runner):
                     kernel.set_arg(index, self._image(argument, words) if words else self._memory[argument])
                     if argument.role == "state":
                         self._users.setdefault(argument, []).append((kernel, index))
-            self._queue.finish()
+            self._watch.call(self._queue.finish)
 
     def _new(self, buffer: Buffer, nbytes: int) -> Any:
         flags = self._cl.mem_flags
@@ -125,19 +119,21 @@ class GPURunner(Runner):
         return memory
 
     def _map(self, memory: Any, flags: int, start: int, nbytes: int, *, wait: bool = True) -> NDArray[np.uint8]:
-        polling = wait and self._busy and self.variant.polling
-        mapped, event = self._cl.enqueue_map_buffer(
-            self._queue, memory, flags, start, nbytes, np.uint8, is_blocking=wait and not polling
-        )
-        if polling:
-            self._poll(event)
-        self._busy &= not wait
+        enqueue = partial(self._cl.enqueue_map_buffer, self._queue, memory, flags, start, nbytes, np.uint8)
+        if not (wait and self._busy):
+            return enqueue(is_blocking=wait)[0]
+        if self.variant.polling:
+            mapped, event = enqueue(is_blocking=False)
+            self._watch.call(partial(self._poll, event))
+        else:
+            mapped, _ = self._watch.call(enqueue)
+        self._busy = False
         return mapped
 
     def _poll(self, event: Any) -> None:
         """Keeps this core awake, since some phones slow their memory down while every core sleeps."""
         self._queue.flush()
-        while event.command_execution_status > self._cl.command_execution_status.COMPLETE:
+        while event.command_execution_status > self._cl.command_execution_status.COMPLETE and not self._watch.hung:
             os.sched_yield()
         event.wait()  # returns at once, raises if the work failed, and makes its results visible
 
@@ -145,10 +141,10 @@ class GPURunner(Runner):
         mapped.base.release(self._queue)
 
     def grow(self, buffer: Buffer, nbytes: int) -> None:
-        with self._errors():
+        with device_errors():
             old, new = self._memory[buffer], self._zeros(buffer, nbytes)
             self._cl.enqueue_copy(self._queue, new, old, byte_count=min(old.size, new.size) - SLACK)
-            self._queue.finish()  # so that only one cache at a time is held twice
+            self._watch.call(self._queue.finish)  # so that only one cache at a time is held twice
             self._memory[buffer] = new
             for kernel, index in self._users[buffer]:
                 kernel.set_arg(index, new)
@@ -163,7 +159,7 @@ class GPURunner(Runner):
 
     def start(self, prepared: list[list[tuple[Any, ...]]]) -> None:
         enqueue, writing = self._cl.enqueue_nd_range_kernel, self._cl.map_flags.WRITE_INVALIDATE_REGION
-        with self._errors():
+        with device_errors():
             while self._mapped:
                 self._unmap(self._mapped.popitem()[1])
             self._busy = True
@@ -176,18 +172,18 @@ class GPURunner(Runner):
 
     def wait(self) -> None:
         if self._busy:
-            with self._errors():
+            with device_errors():
                 if self.variant.polling:
-                    self._poll(self._cl.enqueue_marker(self._queue))
+                    self._watch.call(partial(self._poll, self._cl.enqueue_marker(self._queue)))
                 else:
-                    self._queue.finish()
+                    self._watch.call(self._queue.finish)
             self._busy = False
 
     def write(self, buffer: Buffer, values: np.ndarray) -> None:
         if not values.nbytes:
             return
         self.wait()
-        with self._errors():
+        with device_errors():
             mapped = self._mapped.pop(buffer, None)
             if mapped is None or mapped.nbytes < values.nbytes:
                 if mapped is not None:
@@ -201,15 +197,15 @@ class GPURunner(Runner):
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         if not nbytes:
             return np.empty(0, np.uint8)
-        with self._errors():
+        with device_errors():
             mapped = self._map(self._memory[buffer], self._cl.map_flags.READ, start, nbytes)
             values = np.array(mapped)
             self._unmap(mapped)
         return values
 
     def close(self) -> None:
-        with contextlib.suppress(self._cl.Error):
+        with contextlib.suppress(self._cl.Error, DeviceError):
             while self._mapped:
                 self._unmap(self._mapped.popitem()[1])
-            self._queue.finish()
+            self._watch.call(self._queue.finish)
         self._kernels, self._images, self._memory, self._users = {}, {}, {}, {}

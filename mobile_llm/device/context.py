@@ -1,6 +1,8 @@
 """A context and a queue that yield the GPU to the screen."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from typing import Any
 
 from mobile_llm.device.driver import load_opencl
@@ -22,6 +24,15 @@ def open_queue(profile: Profile, device: Any) -> Any:
         return queue
     except cl.Error as error:
         raise DeviceError(f"{profile.title} cannot be opened ({error}). Run `mobile-llm doctor`.") from error
+
+
+@contextlib.contextmanager
+def device_errors() -> Iterator[None]:
+    """Turns pyopencl's errors into ours."""
+    try:
+        yield
+    except load_opencl().Error as error:
+        raise DeviceError(str(error).splitlines()[0]) from error
 
 
 def _hinted_context(cl: Any, profile: Profile, device: Any) -> Any:

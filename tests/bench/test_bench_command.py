@@ -116,6 +116,12 @@ def test_figures_are_medians():
     assert (figures["gb_per_s"], figures["share_of_bandwidth"]) == (15, 0.75)
 
 
+def test_the_share_compares_readings_of_one_round():
+    """The two medians would come from a fast round and a slow one, and give 120%."""
+    rounds = [Round(1.0, 1.0, 40e9), Round(1.0, 2.0, 20e9), Round(1.0, 1.25, 20e9)]
+    assert speed.figures(rounds, Workload(512, 100, 0), 300_000_000)["share_of_bandwidth"] == 0.75
+
+
 @pytest.mark.parametrize(("shape", "table_is_read"), [("3B", True), ("8B", False)])
 def test_a_token_reads_the_whole_file_but_for_an_untied_embedding(shape, table_is_read):
     file = shapes.RandomFile(shape, "Q4_K_M", layers=2, vocabulary=1024)

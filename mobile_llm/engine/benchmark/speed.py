@@ -123,13 +123,15 @@ def figures(rounds: list[Round], workload: Workload, token_bytes: int) -> dict[s
     speed = decode["median"] * token_bytes / 1e9
     readings = [each.bandwidth / 1e9 for each in rounds if each.bandwidth]
     bandwidth = summary(readings) if readings else None
+    # A device's speed drifts, so each decode is set against the reading that followed it.
+    shares = [workload.tokens * token_bytes / each.decode_seconds / each.bandwidth for each in rounds if each.bandwidth]
     return {
         "prefill": summary(workload.prompt / each.prefill_seconds for each in rounds),
         "decode": decode,
         "first_token_seconds": summary(each.prefill_seconds for each in rounds),
         "gb_per_s": speed,
         "bandwidth_gb_per_s": bandwidth,
-        "share_of_bandwidth": speed / bandwidth["median"] if bandwidth else None,
+        "share_of_bandwidth": statistics.median(shares) if shares else None,
     }
 
 

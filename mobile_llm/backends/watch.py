@@ -1,0 +1,44 @@
+"""A driver's blocking calls, made on another thread: nothing can interrupt them, but the caller can give up."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from mobile_llm.errors import DeviceError
+
+Result = TypeVar("Result")
+Job = tuple[Callable[[], Any], Future[Any]]
+SLICE_SECONDS = 1.0  # counted one by one, so that the time for which Android freezes a process is just one
+SLICES = 120
+
+
+class Watch:
+    """Not an executor, whose threads are joined at exit."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self.hung = False
+        threading.Thread(target=_serve, args=[self._jobs], name="mobile-llm-gpu", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None)
+
+    def call(self, blocking: Callable[[], Result]) -> Result:
+        """After one call has hung, all fail at once."""
+        if not self.hung:
+            outcome: Future[Result] = Future()
+            self._jobs.put((blocking, outcome))
+            if any(wait([outcome], SLICE_SECONDS).done for _ in range(SLICES)):
+                return outcome.result()
+            self.hung = True
+        raise DeviceError(f"it gave no answer in {SLICES * SLICE_SECONDS:.0f} s")
+
+
+def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
+    while job := jobs.get():
+        try:
+            job[1].set_result(job[0]())
+        except Exception as error:
+            job[1].set_exception(error)
+        del job
