@@ -7,7 +7,7 @@
 // Each stream of a pair moves half as fast.
 INLINE void ask_for(const char *line) {
 #ifdef __x86_64__
-    if (SLOT_BITS || LOW_BITS + HIGH_BITS > 4) stream_line(line, PAIRED ? 3072 : 4096), stream_line(line, PAIRED ? 6144 : 8192);
+    if (SLOT_BITS || LOW_BITS + HIGH_BITS > 4) stream_line(line, PAIRED ? 3584 : 6144), stream_line(line, PAIRED ? 5120 : 9216);
     else stream_line(line, PAIRED ? 4096 : 7168);
 #else
     stream_line(line, PAIRED ? AHEAD / 2 : AHEAD);
