@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support.backends import decoded_logits, on_paths, open_path
+from support.backends import check_rewinding, decoded_logits, on_paths, open_path
 from support.tiny_models import FIXTURES, prompt_logits, reference_logits, relative_error
 
 from mobile_llm import models
@@ -47,14 +47,7 @@ def test_rewind_reaches_earliest_and_no_further(path, name):
     feed(backend, TOKENS[:230])
     earliest = backend.earliest
     assert {"llama": earliest == 0, "qwen35": earliest == 230}.get(name, 0 < earliest <= 230 - FEW_TOKENS)
-    for position in (231, earliest - 1):
-        with pytest.raises(ValueError, match="cannot rewind"):
-            backend.rewind(position)
-    backend.rewind(earliest or 5)
-    assert backend.earliest == earliest
-    assert_continues(backend, name)
-    backend.rewind(0)
-    assert_continues(backend, name)
+    check_rewinding(backend, lambda: assert_continues(backend, name))
 
 
 def test_rejected_drafts_leave_no_trace(path, name):

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.backends import decoded_logits
+from support.backends import check_rewinding, decoded_logits
 from support.tiny_models import FIXTURES, fixture_logits, prompt_logits, relative_error, write_model
 
 from mobile_llm import models
@@ -46,14 +46,7 @@ def test_rewind_reaches_earliest_and_no_further(name):
     prompt_logits(backend, tokens[:45])
     earliest = backend.earliest
     assert earliest == {"llama": 0, "gemma4": 45 - 13, "lfm2": 45 - FEW_TOKENS, "qwen35": 45}[name]
-    for position in (46, earliest - 1):
-        with pytest.raises(ValueError, match="cannot rewind"):
-            backend.rewind(position)
-    backend.rewind(earliest or 5)
-    assert backend.earliest == earliest
-    assert_continues(backend, name)
-    backend.rewind(0)
-    assert_continues(backend, name)
+    check_rewinding(backend, lambda: assert_continues(backend, name))
 
 
 @pytest.mark.parametrize("name", STATEFUL)

@@ -87,3 +87,16 @@ def decoded_logits(backend, tokens, step=1):
         backend.submit(some, len(some))
         rows += [backend.logits(output) for output in range(len(some))]
     return np.array(rows)
+
+
+def check_rewinding(backend, assert_continues):
+    """To its earliest position and to the start, but no further either way."""
+    earliest = backend.earliest
+    for position in (backend.position + 1, earliest - 1):
+        with pytest.raises(ValueError, match="cannot rewind"):
+            backend.rewind(position)
+    backend.rewind(earliest or 5)
+    assert backend.earliest == earliest
+    assert_continues()
+    backend.rewind(0)
+    assert_continues()
