@@ -119,15 +119,12 @@ class GPURunner(Runner):
         return memory
 
     def _map(self, memory: Any, flags: int, start: int, nbytes: int, *, wait: bool = True) -> NDArray[np.uint8]:
-        enqueue = partial(self._cl.enqueue_map_buffer, self._queue, memory, flags, start, nbytes, np.uint8)
-        if not (wait and self._busy):
-            return enqueue(is_blocking=wait)[0]
-        if self.variant.polling:
-            mapped, event = enqueue(is_blocking=False)
-            self._watch.call(partial(self._poll, event))
-        else:
-            mapped, _ = self._watch.call(enqueue)
-        self._busy = False
+        polling = wait and self._busy and self.variant.polling
+        mapped, event = self._cl.enqueue_map_buffer(
+            self._queue, memory, flags, start, nbytes, np.uint8, is_blocking=wait and not polling
+        )
+        if polling:
+            self._poll(event)
         return mapped
 
     def _poll(self, event: Any) -> None:
@@ -184,23 +181,30 @@ class GPURunner(Runner):
             return
         self.wait()
         with device_errors():
-            mapped = self._mapped.pop(buffer, None)
-            if mapped is None or mapped.nbytes < values.nbytes:
-                if mapped is not None:
-                    self._unmap(mapped)
-                mapped = self._map(self._memory[buffer], self._cl.map_flags.WRITE_INVALIDATE_REGION, 0, values.nbytes)
-            mapped[: values.nbytes] = values.reshape(-1).view(np.uint8)
-            self._unmap(mapped)
+            if buffer in self._mapped and self._mapped[buffer].nbytes < values.nbytes:
+                self._unmap(self._mapped.pop(buffer))
+            if buffer not in self._mapped:  # it is listed until the end, so that `start` tidies up after a Ctrl-C
+                writing = self._cl.map_flags.WRITE_INVALIDATE_REGION
+                self._mapped[buffer] = self._map(self._memory[buffer], writing, 0, values.nbytes)
+            self._mapped[buffer][: values.nbytes] = values.reshape(-1).view(np.uint8)
+            self._unmap(self._mapped.pop(buffer))
         if buffer.role == "input":
             self._sent[buffer] = min(max(values.nbytes, 64), buffer.nbytes)
 
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
-        if not nbytes:
-            return np.empty(0, np.uint8)
-        with device_errors():
+        def copy() -> NDArray[np.uint8]:
+            """All on the watched thread, where Ctrl-C cannot leave the buffer mapped."""
             mapped = self._map(self._memory[buffer], self._cl.map_flags.READ, start, nbytes)
             values = np.array(mapped)
             self._unmap(mapped)
+            return values
+
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        self._busy = True  # if interrupted, the next wait lets the copy end
+        with device_errors():
+            values = self._watch.call(copy)
+        self._busy = False
         return values
 
     def close(self) -> None:

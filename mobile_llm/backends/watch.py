@@ -4,19 +4,18 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from mobile_llm.errors import DeviceError
 
 Result = TypeVar("Result")
-Job = tuple[Callable[[], Any], Future[Any]]
+Job = tuple[Callable[[], Any], queue.SimpleQueue[Any]]  # a call, and where its result or error goes
 SLICE_SECONDS = 1.0  # counted one by one, so that the time for which Android freezes a process is just one
 SLICES = 120
 
 
 class Watch:
-    """Not an executor, whose threads are joined at exit."""
+    """Not an executor: its threads are joined at exit, and Ctrl-C can strike while a future's lock is held."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -27,10 +26,16 @@ class Watch:
     def call(self, blocking: Callable[[], Result]) -> Result:
         """After one call has hung, all fail at once."""
         if not self.hung:
-            outcome: Future[Result] = Future()
-            self._jobs.put((blocking, outcome))
-            if any(wait([outcome], SLICE_SECONDS).done for _ in range(SLICES)):
-                return outcome.result()
+            outcomes: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
+            self._jobs.put((blocking, outcomes))
+            for _ in range(SLICES):
+                try:
+                    outcome = outcomes.get(timeout=SLICE_SECONDS)
+                except queue.Empty:
+                    continue
+                if isinstance(outcome, Exception):
+                    raise outcome
+                return outcome
             self.hung = True
         raise DeviceError(f"it gave no answer in {SLICES * SLICE_SECONDS:.0f} s")
 
@@ -38,7 +43,7 @@ class Watch:
 def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:
     while job := jobs.get():
         try:
-            job[1].set_result(job[0]())
+            job[1].put(job[0]())
         except Exception as error:
-            job[1].set_exception(error)
+            job[1].put(error)
         del job
