@@ -18,3 +18,10 @@ def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(TEST_CACHE))
+
+
+@pytest.fixture(scope="session")
+def peer():
+    if "MOBILE_LLM_PEER" not in os.environ:
+        pytest.skip("MOBILE_LLM_PEER is not set")
+    return Path(os.environ["MOBILE_LLM_PEER"])

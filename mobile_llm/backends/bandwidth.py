@@ -13,7 +13,7 @@ from mobile_llm.backends.base import Backend
 from mobile_llm.backends.cpu_runner import NativeRunner, PoCLRunner
 from mobile_llm.backends.gpu_runner import GPURunner
 from mobile_llm.backends.kernel_backend import KernelBackend
-from mobile_llm.backends.program import SLACK, Buffer, Groups, Launch
+from mobile_llm.backends.program import SLACK, Buffer, Groups, Launch, buffers_of
 from mobile_llm.backends.runner import Runner
 from mobile_llm.device import ram
 from mobile_llm.device.context import device_errors, open_queue
@@ -66,10 +66,7 @@ class Bandwidth:
         launches = [launch for work in patterns for launch, _ in work]
         try:
             runner.build(launches, lambda *_: None)
-            buffers = {
-                each: each.nbytes for launch in launches for each in launch.arguments if isinstance(each, Buffer)
-            }
-            runner.allocate(buffers, lambda *_: None)
+            runner.allocate({buffer: buffer.nbytes for buffer in buffers_of(launches)}, lambda *_: None)
             seconds, work = min(((self._trial(work), work) for work in patterns), key=lambda trial: trial[0])
             self._passes = min(max(1, round(SUBMISSION_SECONDS / seconds)), 64)
             self._prepared = runner.prepare(work * self._passes)

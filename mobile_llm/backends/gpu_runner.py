@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mobile_llm.backends.program import SLACK, Buffer, Groups, Launch
+from mobile_llm.backends.program import SLACK, Buffer, Groups, Launch, kernels_of
 from mobile_llm.backends.runner import Progress, Runner, fill
 from mobile_llm.backends.watch import Watch
 from mobile_llm.device.context import device_errors, open_queue
@@ -46,7 +46,7 @@ class GPURunner(Runner):
         self._busy, self._watch = False, Watch()
 
     def build(self, launches: list[Launch], progress: Progress) -> None:
-        cl, kernels = self._cl, list(dict.fromkeys(launch.kernel for launch in launches))
+        cl, kernels = self._cl, kernels_of(launches)
         programs: dict[Kernel, Any] = {}
         with device_errors():
             for kernel in kernels:

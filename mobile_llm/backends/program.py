@@ -80,6 +80,15 @@ class Program:
 
     @property
     def buffers(self) -> list[Buffer]:
-        """In the order of their first use."""
-        arguments = (argument for launch in self.launches for argument in launch.arguments)
-        return list(dict.fromkeys(argument for argument in arguments if isinstance(argument, Buffer)))
+        return buffers_of(self.launches)
+
+
+def buffers_of(launches: Iterable[Launch]) -> list[Buffer]:
+    """In the order of their first use."""
+    arguments = (argument for launch in launches for argument in launch.arguments)
+    return list(dict.fromkeys(argument for argument in arguments if isinstance(argument, Buffer)))
+
+
+def kernels_of(launches: Iterable[Launch]) -> list[Kernel]:
+    """In the order of their first use."""
+    return list(dict.fromkeys(launch.kernel for launch in launches))

@@ -14,11 +14,6 @@ def variants(family: str, profile: Profile) -> list[GPUVariant]:
     return importlib.import_module(MODULES[family]).variants(profile)
 
 
-def narrowed(variant: GPUVariant, limit: int) -> GPUVariant:
-    """The variant with no group of more than `limit` lanes."""
-    return variant.within(limit)
-
-
 def alternatives(variant: GPUVariant, profile: Profile, thorough: bool) -> list[Axis]:
     """The axes of a coordinate search, the likeliest gain first. Changes from different axes go together freely."""
 

@@ -84,6 +84,7 @@ class GPUVariant(Variant):
         return replace(variant, mad="fma" if profile.vendor == "nvidia" else variant.mad).within(variant.most_lanes)
 
     def within(self, limit: int) -> Self:
+        """With no group of more than `limit` lanes."""
         most = power_of_two_below(min(limit, self.most_lanes))
         group, prefill_group, lanes = (min(most, size) for size in (self.group, self.prefill_group, self.lanes))
         return replace(self, most_lanes=most, group=group, prefill_group=prefill_group, lanes=lanes)

@@ -75,9 +75,8 @@ def matrix(
         if (first := layouts.index(layout)) < part:
             text += defines({f"multiply_{part}": f"multiply_{first}"})
             continue
-        loops = (variant.tile_source(layout, tier) if layout.quant else "") + read(CL / "multiply.cl")
-        if variant.takes_bf16(layouts):
-            loops = read(CL / "cpu/bf16.cl")
+        tile = variant.tile_source(layout, tier) if layout.quant else ""
+        loops = tile + read(CL / ("cpu/bf16.cl" if variant.takes_bf16(layouts) else "multiply.cl"))
         unpack = unpacker(variant, layout, "cols" if variant.in_groups else cols)
         text += renamed(defines({"UNROLL": variant.unroll(layout, tier)}) + unpack + loops, f"_{part}")
     entry = "gpu/matmul.cl" if variant.in_groups and job == "matmul" else "ops/matrix.cl"

@@ -1,8 +1,6 @@
 """Files that llama.cpp made, against float32 arithmetic on the same dequantised weights."""
 
-import os
 import subprocess
-from pathlib import Path
 
 import pytest
 from support.backends import decoded_logits, on_paths, open_path
@@ -29,13 +27,6 @@ TYPES = [
     "IQ4_XS",
     "IQ3_S",
 ]
-
-
-@pytest.fixture
-def peer():
-    if "MOBILE_LLM_PEER" not in os.environ:
-        pytest.skip("MOBILE_LLM_PEER is not set")
-    return Path(os.environ["MOBILE_LLM_PEER"])
 
 
 @on_paths("native")

@@ -45,13 +45,11 @@ def test_ctrl_c_during_a_wait_leaves_nothing_mapped(polling):
     backend, stopper = stopped_backend(polling)
     runner, cl = backend.runner, load_opencl()
     interrupt = threading.Timer(0.05, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT])
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt) as kept:
             interrupt.start()
             backend.candidates()
     finally:
-        signal.signal(signal.SIGINT, previous)
         stopper.set_status(cl.command_execution_status.COMPLETE)
     runner.wait()
     assert kept.tb and runner._memory[backend.program.found].map_count == 0

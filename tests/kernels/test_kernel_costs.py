@@ -66,7 +66,7 @@ def test_every_family_fits_every_phone(family, phone):
     *packed, plain = families.variants(family, profile)
     assert plain.dot == "float" and not plain.image
     assert all(variant.dot in profile.dots for variant in packed)
-    narrow = families.narrowed([*packed, plain][0], 32)
+    narrow = [*packed, plain][0].within(32)
     plan = models.load(RandomFile("360M", layers=1, vocabulary=512)).plan
     for change in [{}, *(change for axis in families.alternatives(narrow, profile, True) for change in axis)]:
         variant = replace(narrow, **change)

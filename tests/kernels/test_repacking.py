@@ -1,8 +1,6 @@
 """The layout that the kernels read holds every bit of a file's blocks, in little more room."""
 
 import ctypes
-import os
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -50,10 +48,8 @@ def test_random_rows_have_the_size_of_real_weights(type):
 
 
 @pytest.mark.slow
-def test_q1_0_is_dequantised_as_llama_cpp_does():
-    if "MOBILE_LLM_PEER" not in os.environ:
-        pytest.skip("MOBILE_LLM_PEER is not set")
-    library = ctypes.CDLL(str(Path(os.environ["MOBILE_LLM_PEER"], "bin/libggml-base.so")))
+def test_q1_0_is_dequantised_as_llama_cpp_does(peer):
+    library = ctypes.CDLL(str(peer / "bin/libggml-base.so"))
     raw, expected = random_rows(Type.Q1_0, 65, 1152, np.random.default_rng(0)), np.empty((65, 1152), np.float32)
     library.dequantize_row_q1_0(raw.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
     np.testing.assert_array_equal(dequantize(raw, Type.Q1_0), expected)

@@ -1,6 +1,5 @@
 """Shapes and options that the fixtures lack against transformers, and real files against llama.cpp."""
 
-import os
 import subprocess
 from pathlib import Path
 
@@ -18,13 +17,6 @@ tokens = llm.tokenize(b"The river ran low that summer, and the mill stood still 
 llm.eval(tokens)
 numpy.savez(sys.argv[2], tokens=tokens, logits=llm.scores[: len(tokens)])
 """
-
-
-@pytest.fixture(scope="module")
-def peer():
-    if "MOBILE_LLM_PEER" not in os.environ:
-        pytest.skip("MOBILE_LLM_PEER is not set")
-    return Path(os.environ["MOBILE_LLM_PEER"])
 
 
 @pytest.fixture(scope="module")

@@ -75,7 +75,7 @@ def open_path(plan, path, context=256, kv="f16", max_alloc=1 << 30, *, share=Tru
         try:
             return KernelBackend(program, runner, variant, context, info, lambda *_: None)
         except GroupTooLarge as error:
-            variant = families.narrowed(variant, error.limit)
+            variant = variant.within(error.limit)
             runner = GPURunner(variant, *opencl_device())
 
 

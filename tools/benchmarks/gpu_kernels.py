@@ -21,7 +21,7 @@ from mobile_llm.backends import ops
 from mobile_llm.backends.bandwidth import Bandwidth, run_seconds
 from mobile_llm.backends.gpu_runner import GPURunner
 from mobile_llm.backends.lowering import lower
-from mobile_llm.backends.program import Buffer, Groups, Launch
+from mobile_llm.backends.program import Buffer, Groups, Launch, buffers_of
 from mobile_llm.device.driver import find_devices
 from mobile_llm.kernels import families
 from mobile_llm.kernels.gpu import GPUVariant
@@ -72,8 +72,7 @@ def speeds(runner: GPURunner, cases: list[tuple[Work, int]]) -> list[float]:
     """Bytes a second of each case, on an unused runner, which is then closed."""
     launches = [launch for work, _ in cases for launch, _ in work]
     runner.build(launches, lambda *_: None)
-    buffers = {a: a.nbytes for launch in launches for a in launch.arguments if isinstance(a, Buffer)}
-    runner.allocate(buffers, lambda *_: None)
+    runner.allocate({buffer: buffer.nbytes for buffer in buffers_of(launches)}, lambda *_: None)
     results = []
     for work, nbytes in cases:
         prepared = runner.prepare(work * REPEATS)

@@ -57,7 +57,7 @@ class Path:
 
     def narrowed(self, limit: int) -> "Path":
         assert isinstance(self.variant, GPUVariant)
-        return dataclasses.replace(self, variant=families.narrowed(self.variant, limit))
+        return dataclasses.replace(self, variant=self.variant.within(limit))
 
     def lower(self, plan: Plan, context: int, kv: KVType) -> Program:
         return lower(plan, self.variant, context, kv, self.max_alloc)
@@ -92,7 +92,8 @@ def group_paths(profile: Profile, family: str | None) -> list[Path]:
 
 def cpu_paths(profile: Profile | None) -> list[Path]:
     """The CPU family, built by clang or by an OpenCL CPU device; the best instruction set first."""
-    return [Path(variant, profile, thread_counts()[0]) for variant in cpu.variants(processor.features())]
+    threads = thread_counts()[0]
+    return [Path(variant, profile, threads) for variant in cpu.variants(processor.features())]
 
 
 def thread_counts() -> list[int]:

@@ -17,7 +17,7 @@ from mobile_llm.backends.choose.trials import Work, take_apart, turning_point
 from mobile_llm.backends.gpu_runner import GroupTooLarge
 from mobile_llm.backends.kernel_backend import read_candidates
 from mobile_llm.backends.ops import Floats, Op, Plan
-from mobile_llm.backends.program import Buffer, Launch, Place
+from mobile_llm.backends.program import Buffer, Launch, Place, buffers_of
 from mobile_llm.device import child
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels.variant import Variant
@@ -83,8 +83,7 @@ class Check:
     def run(self) -> dict[str, float]:
         works, total = self.trials.works, len(self.trials.works)
         child.report((CHECKING, 0, total))
-        arguments = [argument for launch in self.trials.launches for argument in launch.arguments]
-        buffers = {each: each.nbytes for each in [self.program.step, *arguments] if isinstance(each, Buffer)}
+        buffers = {buffer: buffer.nbytes for buffer in [self.program.step, *buffers_of(self.trials.launches)]}
         self.runner.allocate(buffers, lambda *_: child.report((CHECKING, 0, total)))
         self.allocated = set(buffers)
         together: dict[object, list[Op | Plan]] = defaultdict(list)  # layers that share a cache go in step
@@ -199,7 +198,7 @@ class Check:
         self, name: str, holder: Place | Buffer, step: Step, expected: Floats, allowed: Floats, *, whole: bool = False
     ) -> None:
         """If `whole`, the error allowed is that of each token's values together."""
-        words = self.runner.read(_buffer(holder), 0, values.guarded(_buffer(holder)).nbytes).view(np.uint32)
+        words = self.runner.read(_buffer(holder), 0, 4 * values.word_count(_buffer(holder))).view(np.uint32)
         cells = self._cells(words, holder, step.tier, expected.shape)
         if isinstance(holder, Place):
             errors = np.abs(cells.view(np.float32) - expected)

@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 from mobile_llm.backends import ops
-from mobile_llm.backends.base import FEW_TOKENS, KVType
+from mobile_llm.backends.base import KVType
 from mobile_llm.backends.choose.paths import Path
 from mobile_llm.backends.choose.stand_in import WINDOW, stand_in
 from mobile_llm.backends.choose.verdicts import shape_of
-from mobile_llm.backends.lowering import LOWERINGS, matrices
+from mobile_llm.backends.lowering import LOWERINGS, subjects
 from mobile_llm.backends.lowering.builder import Builder
 from mobile_llm.backends.ops import Op, Plan
-from mobile_llm.backends.program import Buffer, Launch, Place, Program
+from mobile_llm.backends.program import Buffer, Launch, Place, Program, kernels_of
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels.library import PAGE
-from mobile_llm.kernels.source import Kernel
 from mobile_llm.kernels.variant import Variant, round_up
 
 HEAD_ROWS = (
@@ -44,10 +43,6 @@ class Trials:
     launches: list[Launch]  # of those, in the program's order
 
 
-def kernels_of(launches: list[Launch]) -> list[Kernel]:
-    return list(dict.fromkeys(launch.kernel for launch in launches))
-
-
 def plan_to_check(path: Path, plan: Plan, program: Program, kv: KVType) -> Plan:
     """The stand-in with the shortest head whose trials launch the very kernels of the model's program."""
     for rows in [*(rows for rows in HEAD_ROWS if rows < plan.vocabulary), plan.vocabulary]:
@@ -68,12 +63,8 @@ def take_apart(path: Path, plan: Plan, kv: KVType) -> Trials:
     b = Builder(plan, path.variant, context, kv, path.max_alloc)
     works: dict[Op | Plan, dict[int, Work]] = {}
     for tier in path.variant.tiers:
-        b.begin(tier)
-        for op in plan.ops:
-            works.setdefault(op, {})[tier] = _lowered(b, op)
-        if tier <= FEW_TOKENS:
-            b.launches = b.tier.head
-            works.setdefault(plan, {})[tier] = _lowered(b, plan)
+        for subject in subjects(b, tier):
+            works.setdefault(subject, {})[tier] = _lowered(b, subject)
     seen: set[object] = set()
     kept = set()
     fillers = {op.cache: op for op in plan.ops if isinstance(op, ops.Attention) and op.k is not None}
@@ -95,12 +86,8 @@ def take_apart(path: Path, plan: Plan, kv: KVType) -> Trials:
 def _lowered(b: Builder, subject: Op | Plan) -> Work:
     """What the lowering adds to the tier's values are the results."""
     floats, records, start = dict(b.tier.floats), dict(b.tier.records), len(b.launches)
-    if isinstance(subject, Plan):
-        sources = [subject.hidden]
-        matrices.head(b)
-    else:
-        sources = list(subject.inputs)
-        LOWERINGS[type(subject)](b, subject)
+    LOWERINGS[type(subject)](b, subject)
+    sources = [subject.hidden] if isinstance(subject, Plan) else list(subject.inputs)
     inputs: list[tuple[Op, Place | Buffer]] = []
     for source in sources:
         held = [(source, forms[source]) for forms in (floats, records) if source in forms]

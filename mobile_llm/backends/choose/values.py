@@ -13,8 +13,12 @@ GUARD = 0x4B4B4B4B  # as a float 1.3e7: harmless times a padded weight of 0, and
 RECORD = RECORD_BYTES // 4
 
 
+def word_count(buffer: Buffer) -> int:
+    return (buffer.nbytes + SLACK) // 4
+
+
 def guarded(buffer: Buffer) -> Words:
-    return np.full((buffer.nbytes + SLACK) // 4, GUARD, np.uint32)
+    return np.full(word_count(buffer), GUARD, np.uint32)
 
 
 def float_cells(words: Words, place: Place, count: int, width: int) -> Words:

@@ -1,7 +1,7 @@
 """From a plan of operations to a program of launches, the same for every kernel family."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from mobile_llm.backends import ops
 from mobile_llm.backends.base import FEW_TOKENS, KVType
 from mobile_llm.backends.lowering import attention, matrices, recurrent, rowwise
 from mobile_llm.backends.lowering.builder import Builder
-from mobile_llm.backends.ops import Plan
+from mobile_llm.backends.ops import Op, Plan
 from mobile_llm.backends.program import Buffer, Launch, Program
 from mobile_llm.kernels.variant import Variant
 
@@ -30,7 +30,17 @@ LOWERINGS: dict[type, Callable[[Builder, Any], None]] = {
     ops.Attention: attention.attention,
     ops.Conv: recurrent.conv,
     ops.DeltaRule: recurrent.delta_rule,
+    Plan: lambda b, _: matrices.head(b),
 }
+
+
+def subjects(b: Builder, tokens: int) -> Iterator[Op | Plan]:
+    """Begins a tier, and gives what is to be lowered in it, in order. The plan stands for its head."""
+    b.begin(tokens)
+    yield from b.plan.ops
+    if tokens <= FEW_TOKENS:
+        b.launches = b.tier.head
+        yield b.plan
 
 
 def lower(plan: Plan, variant: Variant, context: int, kv: KVType, max_alloc: int, *, share: bool = True) -> Program:
@@ -38,12 +48,8 @@ def lower(plan: Plan, variant: Variant, context: int, kv: KVType, max_alloc: int
     b = Builder(plan, variant, context, kv, max_alloc)
     pool: dict[tuple[str, int], list[Buffer]] = defaultdict(list)
     for tokens in variant.tiers:
-        b.begin(tokens)
-        for op in plan.ops:
-            LOWERINGS[type(op)](b, op)
-        if tokens <= FEW_TOKENS:
-            b.launches = b.tier.head
-            matrices.head(b)
+        for subject in subjects(b, tokens):
+            LOWERINGS[type(subject)](b, subject)
         if share:
             _share_buffers([*b.tier.body, *b.tier.head], b.temporary, pool)
             b.tier.floats, b.tier.records = {}, {}

@@ -13,7 +13,7 @@ import numpy as np
 
 from mobile_llm.backends.bandwidth import run_seconds
 from mobile_llm.backends.kernel_backend import KernelBackend
-from mobile_llm.backends.program import Buffer, Groups, Launch
+from mobile_llm.backends.program import Buffer, Groups, Launch, buffers_of
 from mobile_llm.backends.runner import Runner
 from mobile_llm.engine.benchmark.speed import Bench
 
@@ -70,7 +70,7 @@ class Recorder:
                 total.seconds += self._seconds(own, inputs) - empty
                 total.launches += len(own)
                 if name.startswith("matvec"):
-                    buffers = {each for launch, _ in own for each in launch.arguments if isinstance(each, Buffer)}
+                    buffers = buffers_of(launch for launch, _ in own)
                     total.weight_bytes += sum(buffer.nbytes for buffer in buffers if buffer.role == "weights")
         kernels = [
             {
