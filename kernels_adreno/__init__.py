@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUVariant, axis, for_each_dot
+from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUConfig, axis, for_each_dot
 from mobile_llm.weights.quants.layout import Layout
 
 HERE = Path(__file__).parent
@@ -12,7 +12,7 @@ WAVE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdrenoVariant(GPUVariant):
+class AdrenoVariant(GPUConfig):
     family: str = "adreno"
     scalar_unpack: bool = False
     roomy: bool = True  # before 7xx a lane has half the registers
@@ -28,14 +28,14 @@ class AdrenoVariant(GPUVariant):
         own = [HERE / "scalar_unpack.cl"] * self.scalar_unpack + [HERE / "image.cl"] * self.image
         return [*own, HERE / "dot.cl"]
 
-    def stages(self, tier: int) -> bool:
-        return tier == self.chunk and self.dot != "float" and self.local_bytes >= 16384
+    def stages(self, bucket: int) -> bool:
+        return bucket == self.chunk and self.dot != "float" and self.local_bytes >= 16384
 
-    def tile_for(self, layout: Layout, tier: int) -> Path:
-        return HERE / "tile.cl" if self.stages(tier) else super().tile_for(layout, tier)
+    def tile_for(self, layout: Layout, bucket: int) -> Path:
+        return HERE / "tile.cl" if self.stages(bucket) else super().tile_for(layout, bucket)
 
-    def unroll(self, layout: Layout, tier: int) -> int:
-        return super().unroll(layout, tier) if self.roomy or not (layout.quant and layout.quant.lookup) else 1
+    def unroll(self, layout: Layout, bucket: int) -> int:
+        return super().unroll(layout, bucket) if self.roomy or not (layout.quant and layout.quant.lookup) else 1
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         # Where 64-bit offsets are miscompiled, buffers are left to the float form.
@@ -53,7 +53,7 @@ def _has_images(profile: Profile) -> bool:
     return 8 * profile.image_1d_texels >= min(profile.max_alloc, LARGEST_BUFFER)
 
 
-def variants(profile: Profile) -> list[GPUVariant]:
+def configs(profile: Profile) -> list[GPUConfig]:
     """Best first."""
     roomy = profile.generation not in ("5xx", "6xx")
     plain = AdrenoVariant.fitting(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUVariant, axis, for_each_dot
-from mobile_llm.kernels.variant import FEW_TOKENS
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUConfig, axis, for_each_dot
 from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 HERE = Path(__file__).parent
@@ -14,7 +14,7 @@ IMAGE_LINE = 1 << 16  # bytes
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaliVariant(GPUVariant):
+class MaliVariant(GPUConfig):
     family: str = "mali"
     has_half: bool = False
     image_line: int = IMAGE_LINE
@@ -34,17 +34,17 @@ class MaliVariant(GPUVariant):
         dear = layout.quant and (len(layout.quant.planes) > 1 or layout.quant.group < BLOCK)
         return (2, 8) if dear and self.dot != "float" else super().prefill_tile(layout)
 
-    def tile_for(self, layout: Layout, tier: int) -> Path:
+    def tile_for(self, layout: Layout, bucket: int) -> Path:
         if self.dot == "float":
-            return super().tile_for(layout, tier)
-        return HERE / ("tile.cl" if self._by_halves(layout, tier) else "narrow_tile.cl")
+            return super().tile_for(layout, bucket)
+        return HERE / ("tile.cl" if self._by_halves(layout, bucket) else "narrow_tile.cl")
 
-    def unroll(self, layout: Layout, tier: int) -> int:
+    def unroll(self, layout: Layout, bucket: int) -> int:
         """Where a step is two blocks, writing both out saves choosing between their scales."""
-        return 2 if self._by_halves(layout, tier) and layout.step == 2 * BLOCK else super().unroll(layout, tier)
+        return 2 if self._by_halves(layout, bucket) and layout.step == 2 * BLOCK else super().unroll(layout, bucket)
 
-    def _by_halves(self, layout: Layout, tier: int) -> bool:
-        return self.dot != "float" and (tier == 1 or (tier > FEW_TOKENS and self.prefill_tile(layout)[0] == 4))
+    def _by_halves(self, layout: Layout, bucket: int) -> bool:
+        return self.dot != "float" and (bucket == 1 or (bucket > FEW_TOKENS and self.prefill_tile(layout)[0] == 4))
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         return [
@@ -62,7 +62,7 @@ def _has_images(profile: Profile) -> bool:
     return fits and "cl_khr_image2d_from_buffer" in profile.extensions
 
 
-def variants(profile: Profile) -> list[GPUVariant]:
+def configs(profile: Profile) -> list[GPUConfig]:
     """Best first."""
     plain = MaliVariant.fitting(
         profile,

@@ -26,13 +26,13 @@ import numpy as np
 import phone_isa
 from gguf import GGMLQuantizationType as Type
 
-from mobile_llm.backends import ops
-from mobile_llm.backends.lowering import lower
+from mobile_llm import graph as ops
+from mobile_llm.compiler import lower
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels import families, library
-from mobile_llm.kernels.gpu import GPUVariant
+from mobile_llm.kernels.config import MatrixShape
+from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import Kernel
-from mobile_llm.kernels.variant import MatrixShape
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
@@ -69,9 +69,9 @@ def profile_of(gpu: str) -> Profile:
     )
 
 
-def variants_of(gpu: str) -> list[GPUVariant]:
+def configs_of(gpu: str) -> list[GPUConfig]:
     profile = profile_of(gpu)
-    return families.variants(profile.family, profile)
+    return families.configs(profile.family, profile)
 
 
 def compiled(gpu: str, sources: list[str], jobs: int = 1) -> list[Figures]:
@@ -122,18 +122,18 @@ def loop_costs(code: list[str], dots_in_step: int) -> tuple[int, int]:
     return step["loop"] + again, count(0, len(code))["loop"] - step["loop"]
 
 
-def matrix(variant: GPUVariant, types: tuple[Type, ...], tier: int, **features: Any) -> tuple[Kernel, MatrixShape]:
+def matrix(config: GPUConfig, types: tuple[Type, ...], bucket: int, **features: Any) -> tuple[Kernel, MatrixShape]:
     layouts = tuple(map(layout_of, types))
-    shape = variant.matrix_shape(list(layouts), SIZE, SIZE, tier)
-    return library.matrix(variant, layouts, SIZE, shape, tier, **features), shape
+    shape = config.matrix_shape(list(layouts), SIZE, SIZE, bucket)
+    return library.matrix(config, layouts, SIZE, shape, bucket, **features), shape
 
 
-def table(gpu: str, variant: GPUVariant, decode: tuple[Type, ...], prefill: tuple[Type, ...], jobs: int = 1) -> Figures:
-    rows = [(type, 1) for type in decode] + [(type, variant.chunk) for type in prefill]
-    kernels = [matrix(variant, (type,), tier) for type, tier in rows]
-    results = compiled(gpu, [variant.program(kernel) for kernel, _ in kernels], jobs)
+def table(gpu: str, config: GPUConfig, decode: tuple[Type, ...], prefill: tuple[Type, ...], jobs: int = 1) -> Figures:
+    rows = [(type, 1) for type in decode] + [(type, config.chunk) for type in prefill]
+    kernels = [matrix(config, (type,), bucket) for type, bucket in rows]
+    results = compiled(gpu, [config.program(kernel) for kernel, _ in kernels], jobs)
     figures: Figures = {}
-    for (type, tier), (kernel, shape), result in zip(rows, kernels, results, strict=True):
+    for (type, bucket), (kernel, shape), result in zip(rows, kernels, results, strict=True):
         if problem := problem_of(result):
             figures[kernel.name] = {"problem": problem}
             continue
@@ -142,7 +142,7 @@ def table(gpu: str, variant: GPUVariant, decode: tuple[Type, ...], prefill: tupl
         dots = weights // 4 * shape.tokens
         loop, rest = loop_costs(result["code"], dots)
         whole = loop + rest / (layout.steps(SIZE) / shape.slices)
-        own = {"loop": loop / weights, "whole": whole / weights} if tier == 1 else {"dots": dots / loop}
+        own = {"loop": loop / weights, "whole": whole / weights} if bucket == 1 else {"dots": dots / loop}
         figures[kernel.name] = {name: round(value, 3) for name, value in own.items()}
         figures[kernel.name]["registers"] = result["registers"]
     return figures
@@ -162,7 +162,7 @@ def regressions(figures: Figures, baseline: Figures) -> Iterator[str]:
                 yield f"{name}: {measure} was {baseline[name][measure]}, and is {own[measure]}"
 
 
-def other_kernels(variant: GPUVariant) -> Iterator[tuple[str, Kernel]]:
+def other_kernels(config: GPUConfig) -> Iterator[tuple[str, Kernel]]:
     """All but the matrix products, at the sizes of real models."""
     ones, head = np.ones(2048, np.float32), Tensor("head", Type.Q6_K, (256, 2048), lambda *_: np.empty(0, np.uint8))
     x = ops.Norm(ops.Embed(head), ones, 1e-6)
@@ -171,32 +171,32 @@ def other_kernels(variant: GPUVariant) -> Iterator[tuple[str, Kernel]]:
     gated = ops.GatedMatmul(ops.Gate(ops.Norm(delta, ones[:128], 1e-6), x, "silu"), head, head, "gelu")
     attended = ops.Attention(gated, gated, gated, ops.Cache(2, 128), 1.0)
     branch = ops.Matmul(attended, (replace(head, shape=(2048, 256)),))
-    plan = ops.Plan(ops.Norm(ops.Add(x, ops.Norm(branch, ones, 1e-6)), ones, 1e-6), head)
-    for launch in lower(plan, variant, 4096, "f16", 1 << 30).launches:
+    graph = ops.Graph(ops.Norm(ops.Add(x, ops.Norm(branch, ones, 1e-6)), ones, 1e-6), head)
+    for launch in lower(graph, config, 4096, "f16", 1 << 30).launches:
         if not launch.kernel.name.startswith("mat"):
             yield launch.kernel.name, launch.kernel
     for size, sharing, kv in ATTENTION_CASES:
         heads = library.Heads(size, sharing, kv, size // 2, True, *[size > 96] * 2, *[size > 128] * 2)
-        for tier in variant.tiers:
-            shape = variant.attention_shape(sharing, library.padded_head(variant, size, kv), tier)
+        for bucket in config.buckets:
+            shape = config.attention_shape(sharing, library.padded_head(config, size, kv), bucket)
             yield (
-                f"attention {size} x {sharing} {kv} {tier}",
-                library.attention(variant, heads, shape, stores=tier == 1),
+                f"attention {size} x {sharing} {kv} {bucket}",
+                library.attention(config, heads, shape, stores=bucket == 1),
             )
 
 
-def matrix_kernels(variant: GPUVariant, types: tuple[Type, ...]) -> Iterator[tuple[str, Kernel]]:
-    """Each type in each tier, and the joined kernels of a Q4_K_M file."""
-    kernels = [matrix(variant, (type,), tier)[0] for type in types for tier in variant.tiers]
-    kernels.append(matrix(variant, (Type.Q4_K, Type.Q6_K), 1, bias=True)[0])
-    for tier in variant.tiers[:-1]:
-        kernels.append(matrix(variant, (Type.Q4_K,) * 2, tier, activation="silu", forms=library.AS_RECORDS)[0])
+def matrix_kernels(config: GPUConfig, types: tuple[Type, ...]) -> Iterator[tuple[str, Kernel]]:
+    """Each type in each bucket, and the joined kernels of a Q4_K_M file."""
+    kernels = [matrix(config, (type,), bucket)[0] for type in types for bucket in config.buckets]
+    kernels.append(matrix(config, (Type.Q4_K, Type.Q6_K), 1, bias=True)[0])
+    for bucket in config.buckets[:-1]:
+        kernels.append(matrix(config, (Type.Q4_K,) * 2, bucket, activation="silu", forms=library.AS_RECORDS)[0])
     return ((kernel.name, kernel) for kernel in kernels)
 
 
 def choosable(gpu: str) -> dict[str, str]:
     """Programs by source, with what each is: every type by default, and the hardest under each change of tuning."""
-    best, *_, plain = variants_of(gpu)
+    best, *_, plain = configs_of(gpu)
     cases = [(best, "", [*matrix_kernels(best, (*QUANTS, *FLOATS)), *other_kernels(best)])]
     cases.append((plain, "", list(matrix_kernels(plain, (*HARDEST_TYPES, Type.IQ4_XS)))))
     for axis in families.alternatives(best, profile_of(gpu), thorough=True):
@@ -204,9 +204,9 @@ def choosable(gpu: str) -> dict[str, str]:
             changed = replace(best, **change)
             cases.append((changed, str(change), list(matrix_kernels(changed, HARDEST_TYPES))))
     programs: dict[str, str] = {}
-    for variant, change, kernels in cases:
+    for config, change, kernels in cases:
         for name, kernel in kernels:
-            programs.setdefault(variant.program(kernel), f"{variant.label} {name} {change}".strip())
+            programs.setdefault(config.program(kernel), f"{config.label} {name} {change}".strip())
     return programs
 
 
@@ -229,7 +229,7 @@ def main() -> int:
             found = spills(gpu, programs, args.jobs)
             print(f"{gpu}: {len(programs) - len(found)} of {len(programs)} programs compile with no spill", flush=True)
         else:
-            figures = table(gpu, variants_of(gpu)[0], tuple(QUANTS), PREFILL_TYPES, args.jobs)
+            figures = table(gpu, configs_of(gpu)[0], tuple(QUANTS), PREFILL_TYPES, args.jobs)
             for name, own in figures.items():
                 print(f"{gpu:11} {name:14}", *(f"{measure} {value:<6}" for measure, value in own.items()))
             if args.update:

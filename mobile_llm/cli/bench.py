@@ -13,7 +13,7 @@ from mobile_llm.cli import options, terminal
 from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
-    from mobile_llm.engine.benchmark.speed import Workload
+    from mobile_llm.apps.bench.speed import Workload
     from mobile_llm.weights.gguf_file import GGUFFile
 
 SHAPE = re.compile(r"\d+(\.\d+)?[MB]", re.IGNORECASE)
@@ -58,8 +58,8 @@ def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None
                 sustain(llm, flags["sustained"], flags["csv"], as_json)
             return
 
+        from mobile_llm.apps.bench.speed import Workload
         from mobile_llm.cli import bench_report
-        from mobile_llm.engine.benchmark.speed import Workload
 
         workload = Workload(flags["prompt"], flags["tokens"], flags["depth"])
         if options.on_command_line(ctx, "context") and flags["context"] < workload.context:
@@ -87,19 +87,19 @@ def model_opener(model: str, type: str | None) -> Callable[[], "GGUFFile"]:
 
 
 def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str, Any]:
+    from mobile_llm.apps.bench import kernels, llama_bench, speed
     from mobile_llm.cli import bench_report
     from mobile_llm.device import ram
-    from mobile_llm.engine.benchmark import kernels, llama_bench, speed
 
     program = None if flags["compare"] is None else llama_bench.find_llama_bench(flags["compare"])
     open_file = model_opener(model, flags["type"])
     with contextlib.ExitStack() as opened:
         file = opened.enter_context(open_file())
         bench = opened.enter_context(speed.Bench(lambda: options.open_llm(open_file(), flags), workload))
-        plan, kv, setup = bench.llm.plan, bench.llm.kv, bench_report.describe_path(bench.llm.backend)
+        graph, kv, setup = bench.llm.graph, bench.llm.kv, bench_report.describe_path(bench.llm.backend)
         if flags["profile"] and setup["backend"] == "numpy":
             raise MobileLLMError("NumPy has no kernels to profile. Use --device cpu or --device gpu.")
-        read = {"weights": speed.weight_bytes(plan), "state": speed.state_bytes(plan, kv, workload)}
+        read = {"weights": speed.weight_bytes(graph), "state": speed.state_bytes(graph, kv, workload)}
         report = bench_report.describe_model(file) | setup | vars(workload) | {"kv": kv, "token_bytes": read}
 
         def make_room() -> None:

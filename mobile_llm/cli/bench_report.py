@@ -11,15 +11,15 @@ from typing import Any
 
 from gguf import LlamaFileType
 
-from mobile_llm.backends.base import Backend
-from mobile_llm.backends.cpu_runner import CPURunner, PoCLRunner
-from mobile_llm.backends.gpu_runner import GPURunner
-from mobile_llm.backends.kernel_backend import KernelBackend
+from mobile_llm.apps.bench.llama_bench import FLAGS
 from mobile_llm.cli import terminal
 from mobile_llm.device import cpu
 from mobile_llm.device.routes import on_android
-from mobile_llm.engine.benchmark.llama_bench import FLAGS
 from mobile_llm.models.shapes import RandomFile
+from mobile_llm.runtime.base import Backend
+from mobile_llm.runtime.cpu_runner import CPURunner, PoCLRunner
+from mobile_llm.runtime.gpu_runner import GPURunner
+from mobile_llm.runtime.kernel_backend import KernelBackend
 from mobile_llm.weights.gguf_file import GGUFFile
 
 Report = dict[str, Any]
@@ -49,7 +49,7 @@ def describe_path(backend: Backend) -> Report:
     device, driver, kernels = "CPU", "NumPy", None
     threads: int | None = len(cpu.usable_cores())
     if isinstance(backend, KernelBackend):
-        runner, kernels = backend.runner, backend.variant.label
+        runner, kernels = backend.runner, backend.config.label
         if isinstance(runner, GPURunner):
             device, driver = runner.profile.title, runner.profile.compiler or runner.profile.driver
             threads = None if runner.profile.is_gpu else runner.profile.compute_units

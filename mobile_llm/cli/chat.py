@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from mobile_llm.apps import chats
 from mobile_llm.cli import inputs, model_menu, options, slash, terminal
 from mobile_llm.cli.conversation import Conversation
-from mobile_llm.engine import chats
 from mobile_llm.errors import MobileLLMError
 
 

@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from mobile_llm.apps import chats
 from mobile_llm.cli import options, terminal
 from mobile_llm.cli.reply_view import ENDINGS, ReplyView, ctrl_c_cancels
-from mobile_llm.engine import chats
 
 if TYPE_CHECKING:
     from mobile_llm.engine.reply import Reply

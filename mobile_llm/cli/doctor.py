@@ -14,7 +14,7 @@ import click
 from mobile_llm.cli import options, terminal
 
 if TYPE_CHECKING:
-    from mobile_llm.backends.choose.choice import Request
+    from mobile_llm.selection.choice import Request
 
 Report = dict[str, Any]
 
@@ -30,9 +30,9 @@ def command(model: str | None, as_json: bool, **flags: Any) -> None:
     """
     from concurrent.futures import ThreadPoolExecutor
 
-    from mobile_llm.backends.choose import diagnosis
-    from mobile_llm.backends.choose.choice import Choice
+    from mobile_llm.apps import diagnosis
     from mobile_llm.power.sensors import sensor_report
+    from mobile_llm.selection.choice import Choice
 
     with request_for(model, flags) as request, ThreadPoolExecutor(1) as pool:
         sensors = pool.submit(sensor_report)
@@ -53,17 +53,17 @@ def command(model: str | None, as_json: bool, **flags: Any) -> None:
 def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]:
     """What `LLM` would ask for with these flags."""
     from mobile_llm import models
-    from mobile_llm.backends.choose.choice import Request
     from mobile_llm.engine import supported
     from mobile_llm.engine.llm import DEFAULT_CONTEXT
     from mobile_llm.models.shapes import RandomFile
+    from mobile_llm.selection.choice import Request
     from mobile_llm.weights.gguf_file import GGUFFile
 
     with GGUFFile(supported.fetch(model, terminal.progress)) if model else RandomFile("360M") as file:
         loaded = models.load(file, flags["context"])
         defaults: Report = {"device": "auto", "kernels": None, "kv": "f16"}
         defaults["context"] = min(DEFAULT_CONTEXT, loaded.short_context)
-        yield Request(loaded.plan, **defaults | options.given(flags, options.DEVICE))
+        yield Request(loaded.graph, **defaults | options.given(flags, options.DEVICE))
 
 
 def system() -> dict[str, str]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from mobile_llm.apps import batch
 from mobile_llm.cli import inputs, options, terminal
 from mobile_llm.cli.reply_view import ENDINGS, ReplyView
-from mobile_llm.engine import batch
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.wake_lock import wake_lock
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from mobile_llm.apps import chats
 from mobile_llm.cli import inputs, model_menu, terminal
 from mobile_llm.cli.conversation import Conversation, decode_rate
 from mobile_llm.cli.rows import screen_width
-from mobile_llm.engine import chats
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.storage import replacing
 

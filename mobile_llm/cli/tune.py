@@ -15,10 +15,11 @@ from mobile_llm.errors import MobileLLMError
 @options.json_option
 def command(model: str, seconds: float, as_json: bool, **flags: Any) -> None:
     """Check and time the kernels for MODEL afresh, and keep the fastest for later starts."""
-    from mobile_llm.backends.choose import diagnosis, findings
-    from mobile_llm.backends.choose.choice import Choice
+    from mobile_llm import disk_cache
+    from mobile_llm.apps import diagnosis
+    from mobile_llm.selection.choice import Choice
 
-    if not findings.can_save():
+    if not disk_cache.can_save():
         raise MobileLLMError("The result could not be kept. Free some disk space, or set XDG_CACHE_HOME to a folder.")
     with doctor.request_for(model, flags) as request:
         choice = Choice(request, terminal.progress, tuning_seconds=seconds, afresh=True)

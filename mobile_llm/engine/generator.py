@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
-from mobile_llm.backends.base import FEW_TOKENS
 from mobile_llm.engine.machine import Machine
 from mobile_llm.engine.sampling import Sampler, log_probabilities
 from mobile_llm.engine.speculation import Costs, Drafter
 from mobile_llm.engine.state import common_prefix
 from mobile_llm.errors import DeviceError
+from mobile_llm.kernels.config import FEW_TOKENS
 
 READING = "Reading the prompt"
 

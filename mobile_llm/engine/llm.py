@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from mobile_llm import models
-from mobile_llm.backends.base import Backend, Info, KVType
-from mobile_llm.backends.ops import Floats, Plan
 from mobile_llm.device import ram
 from mobile_llm.engine import saved, supported, turns
 from mobile_llm.engine.generator import Generator
@@ -23,7 +21,9 @@ from mobile_llm.engine.scoring import Scoring
 from mobile_llm.engine.state import State
 from mobile_llm.engine.turns import Messages, PromptTooLongError
 from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.graph import Floats, Graph, KVType
 from mobile_llm.power.governor import Governor
+from mobile_llm.runtime.base import Backend, Info
 from mobile_llm.text.chat_template import ChatTemplate
 from mobile_llm.text.messages import clean_messages, clean_tools
 from mobile_llm.text.stream import ReplyStream
@@ -87,17 +87,17 @@ class LLM:
             supported.check(file)
             loaded = models.load(file, context and int(context))
             self.context = int(context or min(DEFAULT_CONTEXT, loaded.short_context))
-            self.plan, self.vocabulary = loaded.plan, loaded.plan.vocabulary
+            self.graph, self.vocabulary = loaded.graph, loaded.graph.vocabulary
             self.defaults = recommended(file.metadata)
             opener = self._opener(
-                self.plan,
+                self.graph,
                 device=device,
                 kernels=kernels,
                 ignore_memory=ignore_memory,
                 notify=listeners.notify,
                 progress=listeners.progress,
             )
-            self._state = State(self.plan, opener)
+            self._state = State(self.graph, opener)
             opened.callback(self._state.close)
             self._machine = Machine(self._state, self.governor, listeners.progress)
             self._opened = opened.pop_all()
@@ -259,11 +259,11 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _opener(self, plan: Plan, **settings: Any) -> Callable[..., Backend]:
+    def _opener(self, graph: Graph, **settings: Any) -> Callable[..., Backend]:
         """It must not refer to this object, or dropping a model would leave its weights to the cycle collector."""
-        from mobile_llm.backends.choose import open_backend
+        from mobile_llm.selection import open_backend
 
-        return partial(open_backend, plan, context=self.context, kv=self.kv, **settings)
+        return partial(open_backend, graph, context=self.context, kv=self.kv, **settings)
 
     def _state_key(self) -> bytes:
         return saved.key_of(self._file.identity, self.context, self.kv, self.backend.state_format)

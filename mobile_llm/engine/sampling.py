@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from mobile_llm.backends.base import Candidates
-from mobile_llm.backends.ops import Floats
 from mobile_llm.engine.options import Options
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.graph import Floats
+from mobile_llm.runtime.base import Candidates
 
 if TYPE_CHECKING:
     from mobile_llm.text.schema import Constraint

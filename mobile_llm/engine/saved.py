@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mobile_llm.backends.base import Snapshot
+from mobile_llm.runtime.base import Snapshot
 from mobile_llm.storage import cache_dir, replacing
 
 VERSION = 1

@@ -4,10 +4,10 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 
-from mobile_llm.backends.ops import Floats
 from mobile_llm.engine.generator import next_cut
 from mobile_llm.engine.machine import Machine
 from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.graph import Floats
 
 
 class Scoring(Iterator[Floats]):

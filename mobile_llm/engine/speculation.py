@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from itertools import count
 from statistics import median
 
-from mobile_llm.backends.base import FEW_TOKENS
+from mobile_llm.kernels.config import FEW_TOKENS
 
 NGRAMS = (4, 2, 1)
 # How often a match of each length goes on for one more token, until the reply has shown otherwise. The length 0 stands

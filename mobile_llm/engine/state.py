@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from mobile_llm.backends import ops
-from mobile_llm.backends.base import FEW_TOKENS, Backend, KVType, Snapshot
-from mobile_llm.backends.ops import Floats
+from mobile_llm import graph as ops
 from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.graph import Floats, KVType
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.runtime.base import Backend, Snapshot
 
 MAX_CHECKPOINTS = 4
 CHECKPOINT_BYTES = 128 << 20  # for all but the newest
@@ -25,10 +26,10 @@ class State:
     `torn` is set for as long as a change is under way.
     """
 
-    def __init__(self, plan: ops.Plan, open_backend: Callable[..., Backend]) -> None:
-        self.recurrent = any(isinstance(op, ops.DeltaRule) for op in plan.ops)  # not even one token can be rewound
-        self._convolves = any(isinstance(op, ops.Conv) for op in plan.ops)
-        self._caches = {op.cache for op in plan.ops if isinstance(op, ops.Attention)}
+    def __init__(self, graph: ops.Graph, open_backend: Callable[..., Backend]) -> None:
+        self.recurrent = any(isinstance(op, ops.DeltaRule) for op in graph.ops)  # not even one token can be rewound
+        self._convolves = any(isinstance(op, ops.Conv) for op in graph.ops)
+        self._caches = {op.cache for op in graph.ops if isinstance(op, ops.Attention)}
         self._open_backend = open_backend
         self.backend = open_backend(failed=None)
         self.tokens: list[int] = []

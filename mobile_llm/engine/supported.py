@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from mobile_llm import models
-from mobile_llm.text.words import word_rule
+from mobile_llm.text.pre_tokenizer import word_rule
 from mobile_llm.weights import store
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.stored_model import Progress

@@ -1,4 +1,4 @@
-"""The CPU family: the shared kernels as plain functions on SIMD vectors, in one program that walks a whole plan."""
+"""The CPU family: the shared kernels as plain functions on SIMD vectors, in one program that walks a whole graph."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
+from mobile_llm.kernels.config import FEW_TOKENS, AttentionShape, KernelConfig, MatrixShape, largest_divisor
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read, renamed
-from mobile_llm.kernels.variant import FEW_TOKENS, AttentionShape, MatrixShape, Variant, largest_divisor
 from mobile_llm.weights.quants.layout import Layout
 
 ENTRY = 48  # longs for each launch in the walker's table
@@ -16,7 +16,7 @@ CASTS = {int: "(int){}", float: "as_float((int){})"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class CPUVariant(Variant):
+class CPUConfig(KernelConfig):
     needs: frozenset[str] = frozenset()  # of device.cpu.features()
     instructions: tuple[str, ...]  # the files under cl/ that have its primitives
     macros: tuple[tuple[str, str], ...] = ()
@@ -49,22 +49,22 @@ class CPUVariant(Variant):
         dispatch = "INLINE void run_group(int number, int x, int y, int z, const long *a) {\n    switch (number) {\n"
         return "".join([*parts, dispatch, *cases, "    }\n}\n", read(CL / "cpu/walk.cl")])
 
-    def record_tokens(self, tier: int) -> int:
-        return 1 if tier == 1 else self.chunk
+    def record_tokens(self, bucket: int) -> int:
+        return 1 if bucket == 1 else self.chunk
 
-    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, tier: int) -> MatrixShape:
+    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
         """One kernel takes any number of tokens above 1, since it loops over them."""
-        return MatrixShape(self.vector, 1, 32, 1, self.record_tokens(tier), 1 if tier == 1 else self.together)
+        return MatrixShape(self.vector, 1, 32, 1, self.record_tokens(bucket), 1 if bucket == 1 else self.together)
 
     def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
         return "avx512_bf16" in self.needs and all(layout.type == Type.BF16 for layout in layouts)
 
-    def unroll(self, layout: Layout, tier: int) -> int:
-        return 8 if tier == 1 else 1
+    def unroll(self, layout: Layout, bucket: int) -> int:
+        return 8 if bucket == 1 else 1
 
-    def attention_shape(self, sharing: int, padded: int, tier: int) -> AttentionShape:
+    def attention_shape(self, sharing: int, padded: int, bucket: int) -> AttentionShape:
         heads = largest_divisor(sharing, self.queries)
-        tokens = self.queries // heads if tier > FEW_TOKENS else 1
+        tokens = self.queries // heads if bucket > FEW_TOKENS else 1
         return AttentionShape(1, heads, tokens, chunk=256, unroll=2, mix_unroll=2)
 
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
@@ -73,7 +73,7 @@ class CPUVariant(Variant):
 
 AVX2 = frozenset({"avx2", "fma", "f16c"})
 X86, ARM = ("cpu/x86.cl",), ("cpu/arm.cl",)
-AVX512 = CPUVariant(
+AVX512 = CPUConfig(
     dot="avx512-vnni",
     needs=AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
     instructions=X86,
@@ -84,7 +84,7 @@ AVX512 = CPUVariant(
 )
 
 # Best first.
-VARIANTS = (
+CONFIGS = (
     replace(
         AVX512,
         dot="avx512-bf16",
@@ -92,15 +92,15 @@ VARIANTS = (
         target=f"{AVX512.target},avx512bf16",
     ),
     AVX512,
-    CPUVariant(
+    CPUConfig(
         dot="avx-vnni",
         needs=AVX2 | {"avx_vnni"},
         instructions=X86,
         macros=(("VNNI", '"%{vex%} vpdpbusd"'),),
         target="avx2,fma,f16c,avxvnni",
     ),
-    CPUVariant(dot="avx2", needs=AVX2, instructions=X86, target="avx2,fma,f16c", together=2),
-    CPUVariant(
+    CPUConfig(dot="avx2", needs=AVX2, instructions=X86, target="avx2,fma,f16c", together=2),
+    CPUConfig(
         dot="i8mm",
         needs=frozenset({"neon", "dotprod", "i8mm"}),
         instructions=ARM,
@@ -108,7 +108,7 @@ VARIANTS = (
         march="armv8.2-a+dotprod+i8mm",
         together=2,
     ),
-    CPUVariant(
+    CPUConfig(
         dot="dotprod",
         needs=frozenset({"neon", "dotprod"}),
         instructions=ARM,
@@ -116,11 +116,11 @@ VARIANTS = (
         march="armv8.2-a+dotprod",
         together=2,
     ),
-    CPUVariant(dot="neon", needs=frozenset({"neon"}), instructions=ARM, together=2),
-    CPUVariant(dot="portable", instructions=("cpu/portable.cl", "lookup.cl"), together=1, queries=4),
+    CPUConfig(dot="neon", needs=frozenset({"neon"}), instructions=ARM, together=2),
+    CPUConfig(dot="portable", instructions=("cpu/portable.cl", "lookup.cl"), together=1, queries=4),
 )
 
 
-def variants(features: frozenset[str]) -> list[CPUVariant]:
+def configs(features: frozenset[str]) -> list[CPUConfig]:
     """Those that this processor can run, best first."""
-    return [variant for variant in VARIANTS if variant.needs <= features]
+    return [config for config in CONFIGS if config.needs <= features]

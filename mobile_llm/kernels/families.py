@@ -4,22 +4,22 @@ import importlib
 from dataclasses import replace
 
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels.gpu import Axis, Change, GPUVariant
+from mobile_llm.kernels.gpu import Axis, Change, GPUConfig
 
 MODULES = {"adreno": "kernels_adreno", "mali": "kernels_mali", "generic": "mobile_llm.kernels.generic"}
 
 
-def variants(family: str, profile: Profile) -> list[GPUVariant]:
+def configs(family: str, profile: Profile) -> list[GPUConfig]:
     """One for each form of the dot product that this device can build, best first; the last is plain float."""
-    return importlib.import_module(MODULES[family]).variants(profile)
+    return importlib.import_module(MODULES[family]).configs(profile)
 
 
-def alternatives(variant: GPUVariant, profile: Profile, thorough: bool) -> list[Axis]:
+def alternatives(config: GPUConfig, profile: Profile, thorough: bool) -> list[Axis]:
     """The axes of a coordinate search, the likeliest gain first. Changes from different axes go together freely."""
 
     def is_other(change: Change) -> bool:
-        changed = replace(variant, **change)
-        return changed != variant and changed == changed.within(variant.most_lanes)
+        changed = replace(config, **change)
+        return changed != config and changed == changed.within(config.most_lanes)
 
-    axes = [list(filter(is_other, axis)) for axis in variant.axes(profile, thorough)]
+    axes = [list(filter(is_other, axis)) for axis in config.axes(profile, thorough)]
     return [axis for axis in axes if axis]

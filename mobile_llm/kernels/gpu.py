@@ -1,22 +1,22 @@
-"""Variants that run as work-groups, one program for each kernel. This is the generic family; vendors' refine it."""
+"""Kernel configs that run as work-groups, a program for each kernel: the generic family, which vendors refine."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read
-from mobile_llm.kernels.variant import (
+from mobile_llm.kernels.config import (
     FEW_TOKENS,
     AttentionShape,
+    KernelConfig,
     MatrixShape,
-    Variant,
     largest_divisor,
     power_of_two_below,
 )
+from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read
 from mobile_llm.weights.quants.layout import BLOCK, Layout
 
-Change = dict[str, Any]  # new values for fields of a variant
+Change = dict[str, Any]  # new values for fields of a config
 Axis = list[Change]
 
 LARGEST_BUFFER = 1 << 30  # kernels index with 32 bits
@@ -30,7 +30,7 @@ def axis(field: str, *values: int | str) -> Axis:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPUVariant(Variant):
+class GPUConfig(KernelConfig):
     family: str = "generic"
     dot: str = "float"
     options: str = ""
@@ -73,7 +73,7 @@ class GPUVariant(Variant):
     def fitting(cls, profile: Profile, **fields: Any) -> Self:
         """The float form, within a device's limits."""
         desktop = {"loads_ahead": 8, "decode_blocks": 8, "most_splits": min(max(32, 4 * profile.compute_units), 512)}
-        variant = cls(
+        config = cls(
             forced_inline=profile.vendor not in ("adreno", "mali"),
             local_bytes=min(profile.local_bytes, 32768),
             most_lanes=power_of_two_below(min(profile.max_group, profile.local_bytes // 128)),
@@ -81,7 +81,7 @@ class GPUVariant(Variant):
             busy_lanes=_busy_lanes(profile),
             **(fields if profile.shares_ram else fields | desktop),
         )
-        return replace(variant, mad="fma" if profile.vendor == "nvidia" else variant.mad).within(variant.most_lanes)
+        return replace(config, mad="fma" if profile.vendor == "nvidia" else config.mad).within(config.most_lanes)
 
     def within(self, limit: int) -> Self:
         """With no group of more than `limit` lanes."""
@@ -126,11 +126,11 @@ class GPUVariant(Variant):
         """The family's own files. One named halves.cl or image.cl stands in for the shared way."""
         return []
 
-    def stages(self, tier: int) -> bool:
+    def stages(self, bucket: int) -> bool:
         """Whether the tile copies activations into local memory."""
         return False
 
-    def tile_for(self, layout: Layout, tier: int) -> Path:
+    def tile_for(self, layout: Layout, bucket: int) -> Path:
         return CL / "gpu/float_tile.cl" if self.dot == "float" else self.tile
 
     def program(self, kernel: Kernel) -> str:
@@ -151,27 +151,27 @@ class GPUVariant(Variant):
         parts = map(read, [CL / "gpu/prelude.cl", *own, *files, *products, *lookup])
         return defines(constants) + iq4_table() + "".join(parts) + kernel.text
 
-    def matrix_prologue(self, layouts: tuple[Layout, ...], tier: int) -> str:
+    def matrix_prologue(self, layouts: tuple[Layout, ...], bucket: int) -> str:
         table = self.pair_table and any(layout.quant and layout.quant.lookup for layout in layouts)
-        staged = self.stages(tier) and layouts[0].quant is not None
+        staged = self.stages(bucket) and layouts[0].quant is not None
         return defines({"PAIR_TABLE": table, "STAGED": staged}) + read(CL / "gpu/on_chip.cl")
 
-    def tile_source(self, layout: Layout, tier: int) -> str:
-        return read(CL / "gpu/block.cl") + read(self.tile_for(layout, tier))
+    def tile_source(self, layout: Layout, bucket: int) -> str:
+        return read(CL / "gpu/block.cl") + read(self.tile_for(layout, bucket))
 
-    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, tier: int) -> MatrixShape:
-        if tier > FEW_TOKENS:
+    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
+        if bucket > FEW_TOKENS:
             return self._prefill_shape(layouts[0], rows)
         steps = min(layout.steps(cols) for layout in layouts)
         slices = power_of_two_below(min(self.busy_lanes * 4 // rows, self.most_slices, steps, self.group // 8))
-        if tier == 1:
+        if bucket == 1:
             group_rows = max(BLOCK, self.group // slices * self.decode_rows)
             return MatrixShape(self.decode_rows, self.group, group_rows, slices)
         # Half as many rows in a lane leave registers for twice the tokens.
         lanes = min(max(min(self.group, 128), slices * BLOCK // 2), self.most_lanes)
         group_rows = max(BLOCK, lanes // slices * 2)
         room = (self.local_bytes - PAIR_TABLE_BYTES * self.pair_table - 16) // (4 * group_rows * (slices + 1))
-        tokens = power_of_two_below(min(tier, room, self.float_tokens // 2 if self.dot == "float" else tier))
+        tokens = power_of_two_below(min(bucket, room, self.float_tokens // 2 if self.dot == "float" else bucket))
         return MatrixShape(2, lanes, group_rows, slices, tokens, tokens)
 
     def prefill_tile(self, layout: Layout) -> tuple[int, int]:
@@ -189,17 +189,17 @@ class GPUVariant(Variant):
         group_rows = self.prefill_group // token_lanes * vector
         return MatrixShape(vector, self.prefill_group, group_rows, 1, tokens, tokens, token_lanes)
 
-    def unroll(self, layout: Layout, tier: int) -> int:
-        return min(self.decode_blocks, layout.step // BLOCK) if tier == 1 and self.dot != "float" else 1
+    def unroll(self, layout: Layout, bucket: int) -> int:
+        return min(self.decode_blocks, layout.step // BLOCK) if bucket == 1 and self.dot != "float" else 1
 
-    def attention_shape(self, sharing: int, padded: int, tier: int) -> AttentionShape:
+    def attention_shape(self, sharing: int, padded: int, bucket: int) -> AttentionShape:
         chunk = max(64, self.lanes * self.vector)
         query_bytes = 4 * (padded + max(padded, self.lanes * self.vector) + chunk + 3)
         queries = min(MOST_QUERIES, (self.local_bytes - 8 * padded) // query_bytes)
         if queries > self.queries:  # two passes pad an odd number
             queries -= queries % 2
         heads = largest_divisor(sharing, queries)
-        tokens = power_of_two_below(queries // heads) if tier > FEW_TOKENS else 1
+        tokens = power_of_two_below(queries // heads) if bucket > FEW_TOKENS else 1
         passes = -(-heads * tokens // self.queries)
         return AttentionShape(self.lanes, heads, tokens, chunk, self.loads_ahead, self.loads_ahead, passes)
 
@@ -214,11 +214,11 @@ def _busy_lanes(profile: Profile) -> int:
     return profile.compute_units * (1024 if profile.shares_ram else 4096)
 
 
-def for_each_dot(plain: GPUVariant, fast: GPUVariant, profile: Profile, dots: tuple[str, ...]) -> list[GPUVariant]:
+def for_each_dot(plain: GPUConfig, fast: GPUConfig, profile: Profile, dots: tuple[str, ...]) -> list[GPUConfig]:
     """`fast` with each of these dot products that the device can build, then `plain`."""
-    variants = []
+    configs = []
     for dot in (*dots, "nvidia"):
         standard = STANDARDS.get(dot) if STANDARDS.get(dot) in profile.standards else None
         if dot in profile.dots and (standard or dot != "khr"):
-            variants.append(replace(fast, dot=dot, options=f"-cl-std={standard}" if standard else ""))
-    return [*variants, plain]
+            configs.append(replace(fast, dot=dot, options=f"-cl-std={standard}" if standard else ""))
+    return [*configs, plain]

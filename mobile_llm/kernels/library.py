@@ -1,12 +1,12 @@
-"""Each shared kernel, specialised for a variant and a model's sizes. The .cl files explain the constants."""
+"""Each shared kernel, specialised for a config and a model's sizes. The .cl files explain the constants."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 
 from gguf import GGMLQuantizationType as Type
 
+from mobile_llm.kernels.config import AttentionShape, KernelConfig, MatrixShape, round_up
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
-from mobile_llm.kernels.variant import AttentionShape, MatrixShape, Variant, round_up
 from mobile_llm.weights.quants.layout import Layout
 
 AS_FLOATS, AS_RECORDS = 1, 2
@@ -15,17 +15,18 @@ STEP_HEADER = 4  # words of the step buffer before the tokens
 PAGE = 64
 TURN_STEP = 64
 KV_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
+TOP_CANDIDATES = 64  # the fewest of the highest logits that go to the host
 TOP_BINS, TOP_PARTS, TOP_SLOTS = 256, 16, 128
 
 
-def simple(variant: Variant, name: str, before: str = "", lanes: int = 0, /, **constants: int | str) -> Kernel:
+def simple(config: KernelConfig, name: str, before: str = "", lanes: int = 0, /, **constants: int | str) -> Kernel:
     """The kernel of ops/`name`.cl."""
     text = defines(constants) + before + read(CL / f"ops/{name}.cl")
-    return Kernel(name, text, variant.vector, lanes or variant.lanes)
+    return Kernel(name, text, config.vector, lanes or config.lanes)
 
 
-def unpacker(variant: Variant, layout: Layout, cols: int | str) -> str:
-    constants: dict[str, int | str] = {"TILE": variant.tile_rows, "COLS": cols}
+def unpacker(config: KernelConfig, layout: Layout, cols: int | str) -> str:
+    constants: dict[str, int | str] = {"TILE": config.tile_rows, "COLS": cols}
     constants |= {"STEP": layout.step, "WORDS": layout.words}
     if quant := layout.quant:
         (low_bits, lowest_bit), *high = quant.planes
@@ -40,19 +41,19 @@ def unpacker(variant: Variant, layout: Layout, cols: int | str) -> str:
 
 @lru_cache(256)
 def matrix(
-    variant: Variant,
+    config: KernelConfig,
     layouts: tuple[Layout, ...],
     cols: int,
     shape: MatrixShape,
-    tier: int,
+    bucket: int,
     *,
     forms: int = AS_FLOATS,
     activation: str | None = None,  # makes it gated
     bias: bool = False,
     softcap: bool = False,
 ) -> Kernel:
-    record_tokens = variant.record_tokens(tier)
-    job = "matvec" if tier == 1 else "matvec_few" if record_tokens < variant.chunk else "matmul"
+    record_tokens = config.record_tokens(bucket)
+    job = "matvec" if bucket == 1 else "matvec_few" if record_tokens < config.chunk else "matmul"
     name = "_".join([job, *["gated"] * bool(activation), *dict.fromkeys(layout.type.name for layout in layouts)])
     alike = len(set(layouts)) == 1 and layouts[0].quant is not None
     constants: Constants = {
@@ -65,21 +66,21 @@ def matrix(
         "RECORD_TOKENS": record_tokens,
         "FORMS": forms,
         "GATED": bool(activation),
-        "PAIRED": bool(activation) and alike and tier == 1 and not variant.in_groups,
+        "PAIRED": bool(activation) and alike and bucket == 1 and not config.in_groups,
         "ACTIVATION": f"ACTIVATION_{activation}",
         "BIAS": bias,
         "SOFTCAP": softcap,
     }
-    text = defines(constants) + variant.matrix_prologue(layouts, tier)
+    text = defines(constants) + config.matrix_prologue(layouts, bucket)
     for part, layout in enumerate(layouts):
         if (first := layouts.index(layout)) < part:
             text += defines({f"multiply_{part}": f"multiply_{first}"})
             continue
-        tile = variant.tile_source(layout, tier) if layout.quant else ""
-        loops = tile + read(CL / ("cpu/bf16.cl" if variant.takes_bf16(layouts) else "multiply.cl"))
-        unpack = unpacker(variant, layout, "cols" if variant.in_groups else cols)
-        text += renamed(defines({"UNROLL": variant.unroll(layout, tier)}) + unpack + loops, f"_{part}")
-    entry = "gpu/matmul.cl" if variant.in_groups and job == "matmul" else "ops/matrix.cl"
+        tile = config.tile_source(layout, bucket) if layout.quant else ""
+        loops = tile + read(CL / ("cpu/bf16.cl" if config.takes_bf16(layouts) else "multiply.cl"))
+        unpack = unpacker(config, layout, "cols" if config.in_groups else cols)
+        text += renamed(defines({"UNROLL": config.unroll(layout, bucket)}) + unpack + loops, f"_{part}")
+    entry = "gpu/matmul.cl" if config.in_groups and job == "matmul" else "ops/matrix.cl"
     return Kernel(name, text + read(CL / entry).replace("NAME", name), shape.vector, shape.lanes)
 
 
@@ -98,8 +99,8 @@ class Heads:
     softcap: bool
 
 
-def padded_head(variant: Variant, size: int, kv: str) -> int:
-    return round_up(size, max(32, 2 * variant.vector) if kv == "q4_0" else 32)
+def padded_head(config: KernelConfig, size: int, kv: str) -> int:
+    return round_up(size, max(32, 2 * config.vector) if kv == "q4_0" else 32)
 
 
 def page_bytes(padded: int, kv: str) -> int:
@@ -111,21 +112,21 @@ def partial_floats(padded: int) -> int:
     return padded + 16
 
 
-def _cache(variant: Variant, heads: Heads) -> str:
-    constants = {"HEAD_SIZE": heads.size, "PADDED": padded_head(variant, heads.size, heads.kv), "PAGE": PAGE}
+def _cache(config: KernelConfig, heads: Heads) -> str:
+    constants = {"HEAD_SIZE": heads.size, "PADDED": padded_head(config, heads.size, heads.kv), "PAGE": PAGE}
     constants |= {"KV_BITS": KV_BITS[heads.kv], "PAIRS": heads.pairs, "NEOX": heads.neox, "TURN_STEP": TURN_STEP}
     return defines(constants | {"K_NORM": heads.k_norm, "V_NORM": heads.v_norm}) + read(CL / "cache.cl")
 
 
-def attention_store(variant: Variant, heads: Heads) -> Kernel:
-    return simple(variant, "attention_store", _cache(variant, heads), TOKENS=variant.store_tokens)
+def attention_store(config: KernelConfig, heads: Heads) -> Kernel:
+    return simple(config, "attention_store", _cache(config, heads), TOKENS=config.store_tokens)
 
 
-def attention(variant: Variant, heads: Heads, shape: AttentionShape, *, stores: bool) -> Kernel:
+def attention(config: KernelConfig, heads: Heads, shape: AttentionShape, *, stores: bool) -> Kernel:
     return simple(
-        variant,
+        config,
         "attention",
-        _cache(variant, heads),
+        _cache(config, heads),
         shape.lanes,
         SHARING=heads.sharing,
         Q_NORM=heads.q_norm,
@@ -137,5 +138,5 @@ def attention(variant: Variant, heads: Heads, shape: AttentionShape, *, stores: 
         UNROLL=shape.unroll,
         MIX_UNROLL=shape.mix_unroll,
         STORES=stores,
-        PARTIAL=partial_floats(padded_head(variant, heads.size, heads.kv)),
+        PARTIAL=partial_floats(padded_head(config, heads.size, heads.kv)),
     )

@@ -20,7 +20,7 @@ NAME = re.compile(r"(?<![\w.])([A-Za-z_]\w*)")
 
 @dataclass(frozen=True)
 class Kernel:
-    """One entry point with all its constants. A variant puts its prelude before it."""
+    """One entry point with all its constants. A config puts its prelude before it."""
 
     name: str  # begins with the job
     text: str

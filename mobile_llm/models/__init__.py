@@ -1,11 +1,11 @@
-"""Turns a GGUF file into a plan of operations."""
+"""Turns a GGUF file into a graph of operations."""
 
 import importlib
 import pkgutil
 from dataclasses import dataclass
 
-from mobile_llm.backends.ops import Plan
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.graph import Graph
 from mobile_llm.models import architectures, rope
 from mobile_llm.models.source import ANOTHER_FILE, ANOTHER_MODEL, Source
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -15,10 +15,10 @@ ARCHITECTURES = tuple(module.name for module in pkgutil.iter_modules(architectur
 
 @dataclass(frozen=True)
 class Model:
-    plan: Plan
+    graph: Graph
     architecture: str
     trained_context: int
-    short_context: int  # a longer context needs another plan, which is a little worse on short texts (LongRoPE)
+    short_context: int  # a longer context needs another graph, which is a little worse on short texts (LongRoPE)
 
 
 def architecture_of(file: GGUFFile) -> str:
@@ -39,9 +39,9 @@ def architecture_of(file: GGUFFile) -> str:
 
 
 def load(file: GGUFFile, context: int | None = None) -> Model:
-    """Check the file and plan for `context` tokens, by default `short_context`. No matrix is read."""
+    """Check the file and graph for `context` tokens, by default `short_context`. No matrix is read."""
     name = architecture_of(file)
     source = Source(file, name, context)
-    plan = importlib.import_module(f"{architectures.__name__}.{name}").build(source)
+    graph = importlib.import_module(f"{architectures.__name__}.{name}").build(source)
     source.check_all_used()
-    return Model(plan, name, source.trained_context, rope.short_context(source))
+    return Model(graph, name, source.trained_context, rope.short_context(source))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mobile_llm.backends.ops import (
+from mobile_llm.graph import (
     Activation,
     Add,
     Attention,
@@ -14,10 +14,10 @@ from mobile_llm.backends.ops import (
     Floats,
     Gate,
     GatedMatmul,
+    Graph,
     Matmul,
     Norm,
     Op,
-    Plan,
     Rope,
 )
 from mobile_llm.models.source import Block, Source, Tensors
@@ -102,15 +102,15 @@ def feed_forward(block: Block, x: Op, activation: Activation = "silu") -> Op:
     return linear(block, gated, {"ffn_down": x.width})
 
 
-def output(model: Source, embedding: Embed, hidden: Op, *, scale: float = 1.0, softcap: float = 0.0) -> Plan:
+def output(model: Source, embedding: Embed, hidden: Op, *, scale: float = 1.0, softcap: float = 0.0) -> Graph:
     """The head is the embedding's table unless the file has one of its own."""
     head = model.tensor("output.weight", *embedding.table.shape) if model.has("output.weight") else embedding.table
-    return Plan(hidden, head, scale, softcap)
+    return Graph(hidden, head, scale, softcap)
 
 
 def decoder(
     model: Source, attend: Callable[[Block, Op], Op], *, ffn_norm: str = "ffn_norm", output_norm: str = "output_norm"
-) -> Plan:
+) -> Graph:
     """Llama's stack of layers around any attention."""
     x: Op
     x = embedding = embed(model)

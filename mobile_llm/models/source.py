@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mobile_llm.backends.ops import Floats
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.graph import Floats
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.quants import is_supported
 from mobile_llm.weights.tensor import Tensor

@@ -12,14 +12,15 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from mobile_llm.engine import chats, saved
+from mobile_llm.apps import chats
+from mobile_llm.engine import saved
 from mobile_llm.engine.llm import LLM
-from mobile_llm.server.answers import answer
 from mobile_llm.server.body import read_object
-from mobile_llm.server.delivery import Delivery
 from mobile_llm.server.failures import Failure, invalid, json_response
 from mobile_llm.server.formats import ChatFormat, CompletionFormat, Format
-from mobile_llm.server.orders import TEXT, Order, Parameters, chat_order, check_model, completion_order
+from mobile_llm.server.handlers import answer
+from mobile_llm.server.protocol import TEXT, Order, Parameters, chat_order, check_model, completion_order
+from mobile_llm.server.streaming import Delivery
 from mobile_llm.server.worker import Job, Worker
 
 PAGE = {  # these hold no secret, and need no key

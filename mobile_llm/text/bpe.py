@@ -8,7 +8,7 @@ from heapq import heapify, heappop, heappush
 import numpy as np
 import regex
 
-from mobile_llm.text.words import WordRule
+from mobile_llm.text.pre_tokenizer import WordRule
 
 SPACE = "▁"  # how SentencePiece spells a space
 _CACHED_WORDS = 50_000

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.text.guard import Guard, hide
+from mobile_llm.text.escaping import Guard, hide
 from mobile_llm.text.markers import THINKING, open_thinking
 from mobile_llm.text.messages import Message, Tool, clean_messages, clean_tools
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
-    from mobile_llm.text.dialect import Dialect
+    from mobile_llm.text.capabilities import Dialect
 
 _KEY = "tokenizer.chat_template"
 
@@ -76,7 +76,7 @@ class ChatTemplate:
                 "Use a recent file of an instruct model, or continue plain text with `run --raw` or generate()."
             )
         if source not in self._compiled:
-            from mobile_llm.text.dialect import Dialect  # Jinja is slow to import
+            from mobile_llm.text.capabilities import Dialect  # Jinja is slow to import
 
             self._compiled[source] = Dialect(source, self._tokenizer), Guard(self._tokenizer, source)
         return self._compiled[source]

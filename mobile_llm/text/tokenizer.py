@@ -10,7 +10,7 @@ import numpy as np
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.added_tokens import AddedTokens
 from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece, rank_by_merges, rank_by_score
-from mobile_llm.text.words import word_rule
+from mobile_llm.text.pre_tokenizer import word_rule
 from mobile_llm.weights.gguf_file import GGUFFile
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type

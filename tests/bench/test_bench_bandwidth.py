@@ -1,12 +1,12 @@
 from dataclasses import replace
 
 import pytest
-from support.backends import open_path, opencl_device, variant_and_runner
+from support.backends import config_and_runner, open_path, opencl_device
 
 from mobile_llm import MobileLLMError, models
-from mobile_llm.backends import bandwidth
-from mobile_llm.backends.bandwidth import MIB, Bandwidth
-from mobile_llm.backends.program import Buffer
+from mobile_llm.apps.bench import bandwidth
+from mobile_llm.apps.bench.bandwidth import MIB, Bandwidth
+from mobile_llm.compiler.program import Buffer
 from mobile_llm.device import ram
 from mobile_llm.errors import DeviceError
 from mobile_llm.models.shapes import RandomFile
@@ -33,7 +33,7 @@ def record_submissions(monkeypatch, runner, seconds):
 
 @pytest.mark.parametrize("path", ["native", "pocl", "generic"])
 def test_the_figure_is_the_bytes_read_over_the_time(path, monkeypatch):
-    runner = variant_and_runner(path)[1]
+    runner = config_and_runner(path)[1]
     submitted = record_submissions(monkeypatch, runner, 1 / 256)
     with Bandwidth(runner, 3 * MIB) as probe:
         submitted.clear()
@@ -44,7 +44,7 @@ def test_the_figure_is_the_bytes_read_over_the_time(path, monkeypatch):
 
 @pytest.mark.parametrize("path", ["native", "generic"])
 def test_a_probe_that_skips_a_part_is_refused(path, monkeypatch):
-    runner = variant_and_runner(path)[1]
+    runner = config_and_runner(path)[1]
     prepare = runner.prepare
     monkeypatch.setattr(runner, "prepare", lambda work: prepare([(each, (x - 1, 1, 1)) for each, (x, _, _) in work]))
     with pytest.raises(DeviceError, match="other bytes"):
@@ -52,7 +52,7 @@ def test_a_probe_that_skips_a_part_is_refused(path, monkeypatch):
 
 
 def test_the_buffer_is_split_to_the_allocation_limit_and_no_two_pages_are_alike(monkeypatch):
-    runner, made = variant_and_runner("generic")[1], list[Buffer]()
+    runner, made = config_and_runner("generic")[1], list[Buffer]()
     runner.profile = replace(runner.profile, max_alloc=3 * MIB)
     allocate = runner.allocate
     monkeypatch.setattr(runner, "allocate", lambda buffers, *rest: (made.extend(buffers), allocate(buffers, *rest)))
@@ -65,7 +65,7 @@ def test_the_buffer_is_split_to_the_allocation_limit_and_no_two_pages_are_alike(
 
 @pytest.mark.parametrize("path", ["native", "pocl"])
 def test_a_backends_probe_has_its_compiler_and_threads(path, monkeypatch):
-    backend = open_path(models.load(RandomFile("360M", layers=1, vocabulary=320)).plan, path)
+    backend = open_path(models.load(RandomFile("360M", layers=1, vocabulary=320)).graph, path)
     backend.runner.threads = 3
     with Bandwidth.beside(backend, MIB) as probe:
         assert probe._runner is not backend.runner

@@ -9,14 +9,13 @@ from support.programs import need
 from support.tiny_models import write_model
 
 from mobile_llm import LLM, models
-from mobile_llm.backends import bandwidth
-from mobile_llm.backends.numpy_backend import NumpyBackend
+from mobile_llm.apps.bench import bandwidth, kernels, llama_bench, speed
+from mobile_llm.apps.bench.speed import Round, Workload
 from mobile_llm.cli import bench_report
 from mobile_llm.cli.main import execute
 from mobile_llm.device import cpu, ram
-from mobile_llm.engine.benchmark import kernels, llama_bench, speed
-from mobile_llm.engine.benchmark.speed import Round, Workload
 from mobile_llm.models import shapes
+from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.gguf_file import GGUFFile
 
 SMALL = ["-p", "20", "-n", "6", "-r", "2"]
@@ -128,22 +127,22 @@ def test_a_token_reads_the_whole_file_but_for_an_untied_embedding(shape, table_i
     table = file.tensors["token_embd.weight"]
     whole = sum(tensor.nbytes for tensor in file.tensors.values())
     expected = whole - table.nbytes * (not table_is_read) + table.row_bytes
-    assert speed.weight_bytes(models.load(file).plan) == expected
+    assert speed.weight_bytes(models.load(file).graph) == expected
 
 
 def test_the_live_cache_is_counted_at_its_mean_length():
-    plan = models.load(shapes.RandomFile("8B", layers=2, vocabulary=1024)).plan
+    graph = models.load(shapes.RandomFile("8B", layers=2, vocabulary=1024)).graph
     values = 2 * 2 * 8 * 128 * 1003  # layers, K and V, heads, their size, and the middle of 1001..1005 tokens
-    assert speed.state_bytes(plan, "f16", Workload(512, 5, 1000)) == 2 * values
-    assert speed.state_bytes(plan, "q8_0", Workload(512, 5, 1000)) == values * 34 // 32
+    assert speed.state_bytes(graph, "f16", Workload(512, 5, 1000)) == 2 * values
+    assert speed.state_bytes(graph, "q8_0", Workload(512, 5, 1000)) == values * 34 // 32
 
 
 def test_a_window_bounds_the_live_cache(tmp_path):
     with GGUFFile(write_model(tmp_path / "m.gguf", "gemma3")) as file:
-        plan = models.load(file).plan
-    caches = {op.cache for op in plan.ops if hasattr(op, "cache")}
+        graph = models.load(file).graph
+    caches = {op.cache for op in graph.ops if hasattr(op, "cache")}
     growth = sum(4 * cache.kv_heads * cache.head_size for cache in caches if not cache.window)
-    near, far = (speed.state_bytes(plan, "f16", Workload(1, 1, depth)) for depth in (200, 201))
+    near, far = (speed.state_bytes(graph, "f16", Workload(1, 1, depth)) for depth in (200, 201))
     assert any(cache.window for cache in caches)
     assert far - near == growth
 
@@ -151,8 +150,8 @@ def test_a_window_bounds_the_live_cache(tmp_path):
 def test_the_profile_has_every_launch_and_takes_off_the_empty_submission(monkeypatch):
     need("clang")
     bench = speed.Bench(lambda: LLM(shapes.RandomFile("1B"), device="cpu", context=64), Workload(20, 6, 3))
-    tier = bench.llm.backend.program.tiers[1]
-    names = [launch.kernel.name for launch in tier.body + tier.head]
+    bucket = bench.llm.backend.program.buckets[1]
+    names = [launch.kernel.name for launch in bucket.body + bucket.head]
 
     def seconds(runner, table):
         """100 for a submission and 1 for each launch. The table's last row only ends it."""

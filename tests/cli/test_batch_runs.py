@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mobile_llm.engine import batch
+from mobile_llm.apps import batch
 from mobile_llm.power.readings import Readings
 
 pytest_plugins = ["support.commands"]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from mobile_llm.apps import chats
 from mobile_llm.cli import options
 from mobile_llm.device import ram
-from mobile_llm.engine import chats
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights import catalogue
 

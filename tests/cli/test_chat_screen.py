@@ -11,7 +11,7 @@ from pathlib import Path
 import pyte
 import pytest
 
-from mobile_llm.engine import chats
+from mobile_llm.apps import chats
 from mobile_llm.storage import data_dir
 
 PROGRAM = """

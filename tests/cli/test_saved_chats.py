@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from mobile_llm.engine import chats, saved
+from mobile_llm.apps import chats
+from mobile_llm.engine import saved
 from mobile_llm.errors import MobileLLMError
 
 FORMAT_1 = """{

@@ -47,7 +47,7 @@ def test_with_no_path_left_the_error_has_the_device_s_own_words(open_tiny, monke
 
 @pytest.mark.slow
 def test_a_launch_that_pocl_refuses_is_a_device_error(open_tiny, monkeypatch):
-    with contextlib.closing(open_path(open_tiny().plan, "pocl")) as backend:
+    with contextlib.closing(open_path(open_tiny().graph, "pocl")) as backend:
         cl = load_opencl()
         launch = cl.enqueue_nd_range_kernel
         monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda queue, kernel, *_: launch(queue, kernel, (3,), (2,)))

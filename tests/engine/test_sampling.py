@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from mobile_llm import MobileLLMError
-from mobile_llm.backends.base import Candidates
 from mobile_llm.engine.options import Options, recommended
 from mobile_llm.engine.sampling import Sampler, log_probabilities
+from mobile_llm.runtime.base import Candidates
 
 
 def reference(logits, options, prompt=(), reply=(), allowed=None):

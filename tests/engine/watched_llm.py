@@ -7,7 +7,7 @@ import pytest
 from support.tiny_models import write_model
 
 from mobile_llm import LLM
-from mobile_llm.backends.numpy_backend import NumpyBackend
+from mobile_llm.runtime.numpy_backend import NumpyBackend
 
 DEVICES = ["numpy", pytest.param("cpu", marks=pytest.mark.slow)]
 KINDS = ["llama", "gemma3", "lfm2", "qwen35"]  # full attention, windows, convolutions, a delta rule
@@ -42,12 +42,12 @@ class WatchedLLM(LLM):
         self.hook = lambda name, when: None
         super().__init__(path, device=device, **{"power": "fast", "notify": self.notices.append} | options)
 
-    def _opener(self, plan, **settings):
+    def _opener(self, graph, **settings):
         def open_backend(failed):
             self.opened += 1
             if settings["device"] == "numpy":  # with a small chunk, so that the windows wrap
-                return Watched(NumpyBackend(plan, self.context, self.kv, chunk=24), self)
-            return Watched(LLM._opener(self, plan, **settings)(failed=failed and failed.inner), self)
+                return Watched(NumpyBackend(graph, self.context, self.kv, chunk=24), self)
+            return Watched(LLM._opener(self, graph, **settings)(failed=failed and failed.inner), self)
 
         return open_backend
 

@@ -33,7 +33,7 @@ TYPES = [
 def test_a_trained_model_keeps_its_distribution(path, peer):
     with GGUFFile(peer / "models/smollm2-135M-Q4_0.gguf") as file:
         tokens = Tokenizer(file).encode_prompt(PROSE.read_text(encoding="utf-8"))[:320]
-        expected, backend = float32_logits(file, tokens), open_path(models.load(file).plan, path, len(tokens))
+        expected, backend = float32_logits(file, tokens), open_path(models.load(file).graph, path, len(tokens))
         assert mean_kl(expected, prompt_logits(backend, tokens)) < 0.005
         backend.rewind(256)
         assert mean_kl(expected[256:], decoded_logits(backend, tokens[256:])) < 0.005
@@ -44,7 +44,7 @@ def test_a_trained_model_keeps_its_distribution(path, peer):
 def test_a_quantised_cache_is_at_most_twice_as_far_off_as_in_llama_cpp(path, kv, peer):
     with GGUFFile(peer / "models/smollm2-135M-Q4_0.gguf") as file:
         tokens = Tokenizer(file).encode_prompt(PROSE.read_text(encoding="utf-8"))[:320]
-        expected, backend = float32_logits(file, tokens), open_path(models.load(file).plan, path, len(tokens), kv)
+        expected, backend = float32_logits(file, tokens), open_path(models.load(file).graph, path, len(tokens), kv)
         theirs = mean_kl(expected, llama_cpp_logits(file.path, tokens, kv))
         assert mean_kl(expected, prompt_logits(backend, tokens)) < 2 * theirs
 
@@ -57,7 +57,7 @@ def test_a_quantised_model_is_at_most_twice_as_far_off_as_in_llama_cpp(path, typ
     source, model, tokens = tmp_path / "F16.gguf", tmp_path / f"{type}.gguf", list(range(300, 400))
     shapes.RandomFile("TINY", "F16").write(source)
     subprocess.run([peer / "bin/llama-quantize", source, model, type, "1"], check=True, capture_output=True)
-    expected, backend = reference_logits(model, tokens), open_path(models.load(GGUFFile(model)).plan, path)
+    expected, backend = reference_logits(model, tokens), open_path(models.load(GGUFFile(model)).graph, path)
     ours, theirs = (
         mean_kl(expected, logits) for logits in (prompt_logits(backend, tokens), llama_cpp_logits(model, tokens))
     )

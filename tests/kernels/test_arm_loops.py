@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.backends import open_path
-from support.op_checks import exact_inputs, plan_with, random_tensor
+from support.op_checks import exact_inputs, graph_with, random_tensor
 
-from mobile_llm.backends import ops
+from mobile_llm import graph as ops
 
 pytestmark = pytest.mark.slow
 TYPES = (Type.Q4_0, Type.Q8_0, Type.Q4_K, Type.Q6_K)
@@ -25,8 +25,8 @@ def product_loop(assembly, kernel, product):
 def test_loops_hold_the_dot_products_and_spill_nothing(form, in_prefill):
     rng = np.random.default_rng(0)
     x = exact_inputs(2048, rng)
-    plan = plan_with([ops.Matmul(x, (random_tensor(type, 64, 2048, rng),)) for type in TYPES])
-    assembly = (open_path(plan, f"arm:{form}").runner.folder / "kernels.s").read_text()
+    graph = graph_with([ops.Matmul(x, (random_tensor(type, 64, 2048, rng),)) for type in TYPES])
+    assembly = (open_path(graph, f"arm:{form}").runner.folder / "kernels.s").read_text()
     for type in TYPES:
         for job, product in (("matvec", "sdot"), ("matmul", in_prefill)):
             loop = product_loop(assembly, f"{job}_{type.name}", product)

@@ -1,4 +1,4 @@
-"""What backends/base.py promises, for each kind of state."""
+"""What runtime/base.py promises, for each kind of state."""
 
 from functools import cache
 
@@ -8,8 +8,9 @@ from support.backends import check_rewinding, decoded_logits, on_paths, open_pat
 from support.tiny_models import FIXTURES, prompt_logits, reference_logits, relative_error
 
 from mobile_llm import models
-from mobile_llm.backends.base import FEW_TOKENS, Snapshot
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.runtime.base import Snapshot
 from mobile_llm.weights.gguf_file import GGUFFile
 
 CONTEXT = 256  # the fixtures' own, so that their kernels are built once
@@ -23,7 +24,7 @@ pytestmark = [
 
 
 def open_fixture(name, path, context=CONTEXT):
-    return open_path(models.load(GGUFFile(FIXTURES / f"{name}.gguf")).plan, path, context)
+    return open_path(models.load(GGUFFile(FIXTURES / f"{name}.gguf")).graph, path, context)
 
 
 @cache

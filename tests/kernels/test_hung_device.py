@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import pytest
 from support.backends import open_path
-from support.op_checks import plan_with
+from support.op_checks import graph_with
 
-from mobile_llm.backends import watch
 from mobile_llm.device.driver import load_opencl
 from mobile_llm.errors import DeviceError
+from mobile_llm.runtime import watch
 
 
 def stopped_backend(polling):
     """With a step under way, and the event that would let it run."""
-    backend = open_path(plan_with([]), "generic")
+    backend = open_path(graph_with([]), "generic")
     runner, cl = backend.runner, load_opencl()
-    runner.variant = replace(runner.variant, polling=polling)
+    runner.config = replace(runner.config, polling=polling)
     backend.submit([1], 1)
     assert len(backend.candidates()[0].tokens) > 0
     stopper = cl.UserEvent(runner._queue.context)

@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType as Type
 from support.programs import need
 
 from mobile_llm import models
-from mobile_llm.backends.lowering import lower
-from mobile_llm.backends.program import Buffer
+from mobile_llm.compiler import lower
+from mobile_llm.compiler.program import Buffer
 from mobile_llm.kernels import families
 from mobile_llm.models.shapes import TYPES, RandomFile
 
@@ -25,7 +25,7 @@ BASELINE = json.loads(costs.BASELINE.read_text())
 
 
 def lowered(gpu, file):
-    return lower(models.load(file).plan, costs.variants_of(gpu)[0], 2048, "f16", 1 << 30)
+    return lower(models.load(file).graph, costs.configs_of(gpu)[0], 2048, "f16", 1 << 30)
 
 
 def compiles(test):
@@ -38,8 +38,8 @@ def compiles(test):
 @pytest.mark.parametrize("shape", ["360M", "3B"])
 def test_a_token_reads_little_more_than_the_file(gpu, shape, type):
     file = RandomFile(shape, type, layers=2, vocabulary=4099)
-    tier = lowered(gpu, file).tiers[1]
-    products = [launch for launch in (*tier.body, *tier.head) if launch.kernel.name.startswith("matvec")]
+    bucket = lowered(gpu, file).buckets[1]
+    products = [launch for launch in (*bucket.body, *bucket.head) if launch.kernel.name.startswith("matvec")]
     read = sum(
         a.nbytes for launch in products for a in launch.arguments if isinstance(a, Buffer) and a.role == "weights"
     )
@@ -48,8 +48,8 @@ def test_a_token_reads_little_more_than_the_file(gpu, shape, type):
 
 @GPUS
 def test_attention_has_one_group_for_each_kv_head_and_span(gpu):
-    tier = lowered(gpu, RandomFile("3B", layers=1, vocabulary=512)).tiers[1]
-    assert [launch.groups(1, 4) for launch in tier.body if launch.kernel.name == "attention"] == [(8, 1, 5)]
+    bucket = lowered(gpu, RandomFile("3B", layers=1, vocabulary=512)).buckets[1]
+    assert [launch.groups(1, 4) for launch in bucket.body if launch.kernel.name == "attention"] == [(8, 1, 5)]
 
 
 @GPUS
@@ -63,15 +63,15 @@ def test_a_model_needs_few_programs(gpu, type, most):
 @pytest.mark.parametrize("family", families.MODULES)
 def test_every_family_fits_every_phone(family, phone):
     profile = costs.profile_of(phone)
-    *packed, plain = families.variants(family, profile)
+    *packed, plain = families.configs(family, profile)
     assert plain.dot == "float" and not plain.image
-    assert all(variant.dot in profile.dots for variant in packed)
+    assert all(config.dot in profile.dots for config in packed)
     narrow = [*packed, plain][0].within(32)
-    plan = models.load(RandomFile("360M", layers=1, vocabulary=512)).plan
+    graph = models.load(RandomFile("360M", layers=1, vocabulary=512)).graph
     for change in [{}, *(change for axis in families.alternatives(narrow, profile, True) for change in axis)]:
-        variant = replace(narrow, **change)
-        assert (variant.settings != narrow.settings) == bool(change)
-        assert max(launch.kernel.lanes for launch in lower(plan, variant, 256, "f16", 1 << 30).launches) <= 32
+        config = replace(narrow, **change)
+        assert (config.settings != narrow.settings) == bool(change)
+        assert max(launch.kernel.lanes for launch in lower(graph, config, 256, "f16", 1 << 30).launches) <= 32
 
 
 def test_a_block_loop_counts_once_for_each_turn():
@@ -90,7 +90,7 @@ def test_regressions_are_found():
 @GPUS
 def test_no_count_is_worse_than_the_baseline(gpu):
     need("bwrap")
-    figures = costs.table(gpu, costs.variants_of(gpu)[0], tuple(costs.QUANTS), costs.PREFILL_TYPES)
+    figures = costs.table(gpu, costs.configs_of(gpu)[0], tuple(costs.QUANTS), costs.PREFILL_TYPES)
     assert figures.keys() == BASELINE[gpu].keys()
     assert not list(costs.regressions(figures, BASELINE[gpu]))
 
@@ -100,6 +100,6 @@ def test_no_count_is_worse_than_the_baseline(gpu):
 def test_the_default_kernels_do_not_spill(gpu):
     """`kernel_costs.py --spills` compiles the rest, which takes too long for every run."""
     need("bwrap")
-    variant = costs.variants_of(gpu)[0]
-    kernels = [*costs.matrix_kernels(variant, (Type.Q4_K, Type.Q6_K, Type.F16)), *costs.other_kernels(variant)]
-    assert not costs.spills(gpu, {variant.program(kernel): name for name, kernel in kernels})
+    config = costs.configs_of(gpu)[0]
+    kernels = [*costs.matrix_kernels(config, (Type.Q4_K, Type.Q6_K, Type.F16)), *costs.other_kernels(config)]
+    assert not costs.spills(gpu, {config.program(kernel): name for name, kernel in kernels})

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Type
 from support.backends import on_paths
 from support.op_checks import INPUT_ROWS, check_ops, exact_inputs, float_tensor, random_tensor
 
-from mobile_llm.backends import ops
+from mobile_llm import graph as ops
 from mobile_llm.weights.tensor import Tensor
 
 TOKENS = list(range(70))  # more than a page of the cache

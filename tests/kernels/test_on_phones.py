@@ -53,9 +53,9 @@ def test_decoding_inside_a_phone(tmp_path):
         fixture_logits("llama"),
     )
     model = GGUFFile(file)
-    backend, expected = open_path(models.load(model).plan, "gpu"), reference_logits(file, tokens)
+    backend, expected = open_path(models.load(model).graph, "gpu"), reference_logits(file, tokens)
     vendor = opencl_device()[0].vendor
-    assert backend.variant.family == (vendor if vendor in ("adreno", "mali") else "generic")
+    assert backend.config.family == (vendor if vendor in ("adreno", "mali") else "generic")
     assert relative_error(prompt_logits(backend, tokens), expected) < 4e-2
     backend.rewind(0)
     assert relative_error(decoded_logits(backend, tokens), expected) < 4e-2

@@ -6,10 +6,10 @@ from support.backends import decoded_logits, on_paths, open_path
 from support.op_checks import check_ops, exact_inputs, random_tensor
 from support.tiny_models import fixture_tensors, prompt_logits, reference_logits, relative_error, write_model
 
+from mobile_llm import graph as ops
 from mobile_llm import models
-from mobile_llm.backends import ops
-from mobile_llm.backends.base import FEW_TOKENS
-from mobile_llm.backends.program import SLACK
+from mobile_llm.compiler.program import SLACK
+from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.weights.gguf_file import GGUFFile
 
 MIB = 1 << 20
@@ -23,14 +23,14 @@ def assert_fits(backend, limit):
 def test_a_head_of_3_mib_is_split_to_fit_1_mib(path, tmp_path):
     table = np.random.default_rng(0).standard_normal((12301, 128)) * fixture_tensors("llama")["token_embd.weight"].std()
     file = write_model(tmp_path / "m.gguf", tensors={"token_embd.weight": table, "output.weight": None})
-    tokens, plan = [*range(0, 12301, 300), 4063, 4064, 4065], models.load(GGUFFile(file)).plan
-    backend, expected = open_path(plan, path, max_alloc=MIB), reference_logits(file, tokens)
+    tokens, graph = [*range(0, 12301, 300), 4063, 4064, 4065], models.load(GGUFFile(file)).graph
+    backend, expected = open_path(graph, path, max_alloc=MIB), reference_logits(file, tokens)
     assert_fits(backend, MIB)
     assert relative_error(prompt_logits(backend, tokens), expected) < 5e-3
     backend.rewind(0)
     assert relative_error(decoded_logits(backend, tokens), expected) < 5e-3
     logits = sum(place.buffer.nbytes for place, _ in backend.program.logits)
-    assert logits < 1.1 * 4 * FEW_TOKENS * plan.vocabulary  # never a prompt's worth
+    assert logits < 1.1 * 4 * FEW_TOKENS * graph.vocabulary  # never a prompt's worth
 
 
 @on_paths("native")

@@ -10,13 +10,13 @@ from support.op_checks import (
     check_ops,
     exact_inputs,
     float_tensor,
+    graph_with,
     kernel_values,
-    plan_with,
     random_tensor,
     worst_error,
 )
 
-from mobile_llm.backends import ops
+from mobile_llm import graph as ops
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
@@ -45,8 +45,8 @@ def check_as_head_and_embedding(path, type, rng, widths):
     cases = {"embedding": (ops.Embed(head, 3.0), 1e-5)}
     for width in widths:
         cases |= products(type, exact_inputs(width, rng, vocabulary=VOCABULARY, bf16=type == Type.BF16), rng)
-    plan = plan_with([op for op, _ in cases.values()], hidden, head)
-    backend = check_ops(path, cases, [*TOKENS, 63, 64, 32767, 32768, VOCABULARY - 1], plan=plan)
+    graph = graph_with([op for op, _ in cases.values()], hidden, head)
+    backend = check_ops(path, cases, [*TOKENS, 63, 64, 32767, 32768, VOCABULARY - 1], graph=graph)
     weights = head.floats()
     for tokens in ([5], [6, 7, 8]):
         backend.submit(tokens, len(tokens))
@@ -82,8 +82,8 @@ def test_inputs_of_bf16_weights_go_to_the_nearest_bf16_or_stay_whole(path):
         inputs = rng.standard_normal((INPUT_ROWS, width), np.float32)
         weights = random_tensor(Type.BF16, 65, width, rng)
         product = ops.Matmul(ops.Embed(float_tensor(inputs)), (weights,))
-        backend = open_path(plan_with([product]), path, share=False)
-        if backend.variant.takes_bf16((layout_of(Type.BF16),)):
+        backend = open_path(graph_with([product]), path, share=False)
+        if backend.config.takes_bf16((layout_of(Type.BF16),)):
             inputs = gguf.quants.dequantize(gguf.quants.quantize(inputs, Type.BF16), Type.BF16)
         actual = kernel_values(backend, [product], TOKENS, [11, 7, 1])[product]
         assert worst_error(actual, inputs[TOKENS] @ weights.floats().T) < TIGHT

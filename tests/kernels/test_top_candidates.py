@@ -6,10 +6,11 @@ from support.backends import on_paths, open_path
 from support.op_checks import float_tensor
 from support.tiny_models import fixture_tensors, write_model
 
+from mobile_llm import graph as ops
 from mobile_llm import models
-from mobile_llm.backends import ops
-from mobile_llm.backends.base import FEW_TOKENS, TOP_CANDIDATES
 from mobile_llm.errors import DeviceError
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.kernels.library import TOP_CANDIDATES
 from mobile_llm.weights.gguf_file import GGUFFile
 
 pytestmark = on_paths("native")
@@ -18,8 +19,8 @@ WHOLE_OR_IN_PIECES = pytest.mark.parametrize("max_alloc", [1 << 30, 1 << 20], id
 
 def open_with_logits(path, logits, max_alloc=1 << 30):
     """Token i gives row i of `logits`, which is [FEW_TOKENS, vocabulary]."""
-    plan = ops.Plan(ops.Embed(float_tensor(np.eye(FEW_TOKENS))), float_tensor(logits.T))
-    return open_path(plan, path, max_alloc=max_alloc)
+    graph = ops.Graph(ops.Embed(float_tensor(np.eye(FEW_TOKENS))), float_tensor(logits.T))
+    return open_path(graph, path, max_alloc=max_alloc)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_a_nan_inside_the_model_is_never_hidden_and_never_lingers(path, tmp_path
     changed = {"token_embd.weight": table, "output.weight": tensors["token_embd.weight"]}
     with np.errstate(invalid="ignore"):
         file = write_model(tmp_path / "m.gguf", tensors=changed, type=type)
-    backend = open_path(models.load(GGUFFile(file)).plan, path, kv=kv)
+    backend = open_path(models.load(GGUFFile(file)).graph, path, kv=kv)
     backend.submit([1, 2], 1)
     clean = backend.logits(0)
     for tokens in ([7], [1, 7, 2], [*range(20)]):

@@ -6,14 +6,14 @@ from support.backends import decoded_logits, on_paths, open_path
 from support.tiny_models import FIXTURES, fixture_logits, prompt_logits, reference_logits, relative_error, write_model
 
 from mobile_llm import models
-from mobile_llm.backends.base import FEW_TOKENS
+from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.weights.gguf_file import GGUFFile
 
 CONTEXT = 256
 
 
 def open_file(file, path, kv="f16"):
-    return open_path(models.load(GGUFFile(file)).plan, path, CONTEXT, kv)
+    return open_path(models.load(GGUFFile(file)).graph, path, CONTEXT, kv)
 
 
 def check_fixture(path, name):

@@ -11,8 +11,8 @@ from support.tiny_models import (
     write_model,
 )
 
+from mobile_llm import graph as ops
 from mobile_llm import models
-from mobile_llm.backends import ops
 from mobile_llm.weights.gguf_file import GGUFFile
 
 EXACT = 2e-5
@@ -23,12 +23,12 @@ def error(path, architecture, **options):
     return relative_error(reference_logits(path, tokens, **options), expected)
 
 
-def plan_of(path, context=None):
-    return models.load(GGUFFile(path), context).plan
+def graph_of(path, context=None):
+    return models.load(GGUFFile(path), context).graph
 
 
-def attentions(plan):
-    return [op for op in plan.ops if isinstance(op, ops.Attention)]
+def attentions(graph):
+    return [op for op in graph.ops if isinstance(op, ops.Attention)]
 
 
 def test_each_architecture_has_a_fixture():
@@ -44,7 +44,7 @@ def test_fixture(name, kv, limit):
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
 def test_caches_are_written_once_before_they_are_read_and_ropes_are_shared(name):
     written = set()
-    layers = attentions(plan_of(FIXTURES / f"{name}.gguf"))
+    layers = attentions(graph_of(FIXTURES / f"{name}.gguf"))
     for op in layers:
         assert (op.cache in written) == (op.k is None)
         written.add(op.cache)
@@ -53,10 +53,10 @@ def test_caches_are_written_once_before_they_are_read_and_ropes_are_shared(name)
 
 
 def test_a_tied_head_is_the_embedding_itself_and_other_tables_are_only_looked_up():
-    plan = plan_of(FIXTURES / "gemma4.gguf")
-    tables = {op.table.name: op.table for op in plan.ops if isinstance(op, ops.Embed)}
+    graph = graph_of(FIXTURES / "gemma4.gguf")
+    tables = {op.table.name: op.table for op in graph.ops if isinstance(op, ops.Embed)}
     assert tables.keys() == {"token_embd.weight", "per_layer_token_embd.weight"}
-    assert plan.head is tables["token_embd.weight"]
+    assert graph.head is tables["token_embd.weight"]
 
 
 def test_stacked_qkv_with_separate_biases(tmp_path):
@@ -113,7 +113,7 @@ def test_smollm3_without_a_pattern(tmp_path):
 
 def test_granite_without_positions(tmp_path):
     path = write_model(tmp_path / "m.gguf", "granite", metadata={"granite.rope.scaling.finetuned": False})
-    assert [op.rope for op in attentions(plan_of(path))] == [None, None]
+    assert [op.rope for op in attentions(graph_of(path))] == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -128,13 +128,13 @@ def test_granite_without_positions(tmp_path):
 )
 def test_window_patterns(tmp_path, changes, windows):
     metadata = {f"gemma3.attention.{key}": value for key, value in changes.items()}
-    plan = plan_of(write_model(tmp_path / "m.gguf", "gemma3", metadata=metadata))
-    assert [op.cache.window for op in attentions(plan)] == windows
+    graph = graph_of(write_model(tmp_path / "m.gguf", "gemma3", metadata=metadata))
+    assert [op.cache.window for op in attentions(graph)] == windows
 
 
 @pytest.mark.parametrize(("context", "kind"), [(None, "short"), (256, "short"), (257, "long")])
 def test_longrope_follows_the_context(context, kind):
     model = models.load(GGUFFile(FIXTURES / "phi3.gguf"), context)
     expected = 10000.0 ** (-np.arange(12) / 12) / fixture_tensors("phi3")[f"rope_factors_{kind}.weight"]
-    np.testing.assert_allclose(attentions(model.plan)[0].rope.frequencies, expected, rtol=1e-6)
+    np.testing.assert_allclose(attentions(model.graph)[0].rope.frequencies, expected, rtol=1e-6)
     assert (model.short_context, model.trained_context) == (256, 512)

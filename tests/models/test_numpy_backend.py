@@ -8,11 +8,13 @@ from support.backends import check_rewinding, decoded_logits
 from support.tiny_models import FIXTURES, fixture_logits, prompt_logits, relative_error, write_model
 
 from mobile_llm import models
-from mobile_llm.backends.base import FEW_TOKENS, TOP_CANDIDATES, Snapshot
-from mobile_llm.backends.numpy_backend import NumpyBackend
 from mobile_llm.device import ram
 from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.kernels.library import TOP_CANDIDATES
 from mobile_llm.models.shapes import RandomFile
+from mobile_llm.runtime.base import Snapshot
+from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.gguf_file import GGUFFile
 
 STATEFUL = ["llama", "gemma4", "lfm2", "qwen35"]  # full attention, windows, convolutions, the delta rule
@@ -21,7 +23,7 @@ OTHER_TOKENS = list(range(100, 160))
 
 def open_fixture(name, kv="f32", context=256):
     """The chunk is small, so that windows wrap within the fixtures' 48 tokens."""
-    return NumpyBackend(models.load(GGUFFile(FIXTURES / f"{name}.gguf")).plan, context, kv, chunk=12)
+    return NumpyBackend(models.load(GGUFFile(FIXTURES / f"{name}.gguf")).graph, context, kv, chunk=12)
 
 
 def assert_continues(backend, name):
@@ -114,7 +116,7 @@ def test_a_nan_logit_is_an_error(tmp_path):
     head = np.ones((301, 128))
     head[300, 5] = np.nan
     backend = NumpyBackend(
-        models.load(GGUFFile(write_model(tmp_path / "m.gguf", tensors={"output.weight": head}))).plan, 8
+        models.load(GGUFFile(write_model(tmp_path / "m.gguf", tensors={"output.weight": head}))).graph, 8
     )
     backend.submit([1], 1)
     for read in (backend.candidates, lambda: backend.logits(0), lambda: list(backend.score([2]))):
@@ -123,12 +125,12 @@ def test_a_nan_logit_is_an_error(tmp_path):
 
 
 def test_weights_are_kept_as_floats_only_where_memory_is_plentiful(monkeypatch):
-    plan = models.load(RandomFile("360M", layers=2, vocabulary=2000)).plan  # 86 MB as floats
+    graph = models.load(RandomFile("360M", layers=2, vocabulary=2000)).graph  # 86 MB as floats
     peaks, logits = [], []
     for available in (16 << 20, 16 << 30):
         monkeypatch.setattr(ram, "available_bytes", lambda available=available: available)
         tracemalloc.start()
-        logits.append(decoded_logits(NumpyBackend(plan, 8), [1, 2]))
+        logits.append(decoded_logits(NumpyBackend(graph, 8), [1, 2]))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[0] < 25e6 < 80e6 < peaks[1]

@@ -6,7 +6,8 @@ import pytest
 from gguf import GGMLQuantizationType
 from support.tiny_models import relative_error
 
-from mobile_llm.backends import numpy_ops, ops
+from mobile_llm import graph as ops
+from mobile_llm.runtime import numpy_ops
 from mobile_llm.weights.tensor import Tensor
 
 INPUT = ops.Op()

@@ -10,9 +10,9 @@ import pytest
 from support.tiny_models import reference_logits
 
 from mobile_llm import models
-from mobile_llm.backends.numpy_backend import NumpyBackend
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.models.shapes import TYPES, RandomFile
+from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights.gguf_file import GGUFFile
 
@@ -20,7 +20,7 @@ TOOL = Path(__file__).parents[2] / "tools/random_model.py"
 
 
 def logits_of(file):
-    backend = NumpyBackend(models.load(file).plan, 8, "f32")
+    backend = NumpyBackend(models.load(file).graph, 8, "f32")
     return np.concatenate(list(backend.score([1, 2, 299])))
 
 
@@ -30,7 +30,7 @@ def logits_of(file):
 )
 def test_each_shape_has_the_parameters_of_its_model(shape, parameters):
     file = RandomFile(shape)
-    assert models.load(file).plan.vocabulary == len(file.metadata["tokenizer.ggml.tokens"])
+    assert models.load(file).graph.vocabulary == len(file.metadata["tokenizer.ggml.tokens"])
     assert sum(math.prod(tensor.shape) for tensor in file.tensors.values()) == parameters
 
 

@@ -188,7 +188,7 @@ def test_loads_and_agrees_with_llama_cpp(name, tmp_path):
     write(path, *MODELS[name])
     subprocess.run([Path(os.environ["MOBILE_LLM_PEER"], "python"), "-c", LLAMA_CPP_LOGITS, path, logits], check=True)
     exact = reference_logits(path, TOKENS)
-    with GGUFFile(path) as file, closing(open_path(models.load(file).plan, "native")) as backend:
+    with GGUFFile(path) as file, closing(open_path(models.load(file).graph, "native")) as backend:
         ours, theirs = (relative_error(found, exact) for found in (prompt_logits(backend, TOKENS), np.load(logits)))
     path.unlink()
     assert theirs < 0.08  # all of it from rounding activations to 8 bits

@@ -13,7 +13,7 @@ import pytest
 from support.serving import HI, KEY, scripted
 from support.stand_in_sensors import Scripted, eventually
 
-from mobile_llm.engine import chats
+from mobile_llm.apps import chats
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors

@@ -15,15 +15,15 @@ import pytest
 from support.emulated_arm import EmulatedRunner
 from support.programs import need
 
-from mobile_llm.backends.base import Info
-from mobile_llm.backends.cpu_runner import NativeRunner, PoCLRunner
-from mobile_llm.backends.gpu_runner import GPURunner, GroupTooLarge
-from mobile_llm.backends.kernel_backend import KernelBackend
-from mobile_llm.backends.lowering import lower
+from mobile_llm.compiler import lower
 from mobile_llm.device import cpu as processor
 from mobile_llm.device.driver import find_devices
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import cpu, families
+from mobile_llm.runtime.base import Info
+from mobile_llm.runtime.cpu_runner import NativeRunner, PoCLRunner
+from mobile_llm.runtime.gpu_runner import GPURunner, GroupTooLarge
+from mobile_llm.runtime.kernel_backend import KernelBackend
 
 THREADS = 2
 ARM_FEATURES = frozenset({"neon", "dotprod", "i8mm"})
@@ -45,38 +45,38 @@ def on_paths(*quick, slow=()):
     return pytest.mark.parametrize("path", paths, ids="on_path_{}".format)
 
 
-def variant_and_runner(path):
+def config_and_runner(path):
     kind, _, dot = path.partition(":")
     if kind in ("native", "pocl", "arm"):
-        variants = cpu.variants(ARM_FEATURES if kind == "arm" else processor.features())
+        configs = cpu.configs(ARM_FEATURES if kind == "arm" else processor.features())
     else:
         profile = opencl_device()[0]
-        variants = families.variants(profile.family if kind == "gpu" else kind, profile)
-    variant = next((variant for variant in variants if dot in ("", variant.dot)), None)
-    if variant is None:
+        configs = families.configs(profile.family if kind == "gpu" else kind, profile)
+    config = next((config for config in configs if dot in ("", config.dot)), None)
+    if config is None:
         pytest.skip(f"this device has no {dot}")
     if kind == "native":
         need("clang")
-        return variant, NativeRunner(variant, THREADS)
+        return config, NativeRunner(config, THREADS)
     if kind == "arm":
-        return variant, EmulatedRunner(variant, THREADS)
+        return config, EmulatedRunner(config, THREADS)
     if kind == "pocl":
-        return variant, PoCLRunner(variant, THREADS, *opencl_device())
-    return variant, GPURunner(variant, *opencl_device())
+        return config, PoCLRunner(config, THREADS, *opencl_device())
+    return config, GPURunner(config, *opencl_device())
 
 
-def open_path(plan, path, context=256, kv="f16", max_alloc=1 << 30, *, share=True):
-    variant, runner = variant_and_runner(path)
+def open_path(graph, path, context=256, kv="f16", max_alloc=1 << 30, *, share=True):
+    config, runner = config_and_runner(path)
     if isinstance(runner, GPURunner):
         max_alloc = min(max_alloc, runner.profile.max_alloc)
-    info = Info(path, "", None, variant.family, "")
+    info = Info(path, "", None, config.family, "")
     while True:
-        program = lower(plan, variant, context, kv, max_alloc, share=share)
+        program = lower(graph, config, context, kv, max_alloc, share=share)
         try:
-            return KernelBackend(program, runner, variant, context, info, lambda *_: None)
+            return KernelBackend(program, runner, config, context, info, lambda *_: None)
         except GroupTooLarge as error:
-            variant = variant.within(error.limit)
-            runner = GPURunner(variant, *opencl_device())
+            config = config.within(error.limit)
+            runner = GPURunner(config, *opencl_device())
 
 
 def decoded_logits(backend, tokens, step=1):

@@ -15,9 +15,9 @@ import numpy as np
 from support.programs import need
 
 from mobile_llm import storage
-from mobile_llm.backends.cpu_runner import CPURunner
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels.compilers import CLANG_FLAGS
+from mobile_llm.runtime.cpu_runner import CPURunner
 from tools import phone_isa
 
 HARNESS = Path(__file__).parents[2] / "tools/arm_harness.c"
@@ -61,7 +61,7 @@ class EmulatedRunner(CPURunner):
     workers = ()
 
     def _compile(self, kernels):
-        self.folder = cross_compile(self.variant.program(kernels, pocl=False), self.variant.march)
+        self.folder = cross_compile(self.config.program(kernels, pocl=False), self.config.march)
 
     def allocate(self, buffers, progress):
         super().allocate(buffers, progress)
@@ -75,7 +75,7 @@ class EmulatedRunner(CPURunner):
                 self.addresses[memory.ctypes.data] = BASE + start
                 self._memory[buffer] = self.shared[start : start + memory.nbytes]
                 self._memory[buffer][:] = memory
-            command = [qemu(), "-cpu", PROCESSORS[self.variant.dot], self.folder / "harness"]
+            command = [qemu(), "-cpu", PROCESSORS[self.config.dot], self.folder / "harness"]
             for _ in range(self.threads):
                 ours, theirs = socket.socketpair()
                 with theirs:

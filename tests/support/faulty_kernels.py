@@ -7,7 +7,7 @@ from mobile_llm.kernels import cpu
 
 
 @dataclass(frozen=True, kw_only=True)
-class Faulty(cpu.CPUVariant):
+class Faulty(cpu.CPUConfig):
     faults: tuple = ()  # (a part of a kernel's name, the C that follows the kernel's work)
 
     def program(self, kernels, *, pocl):
@@ -21,5 +21,5 @@ class Faulty(cpu.CPUVariant):
 
 
 def faulty(**faults):
-    sound = cpu.variants(processor.features())[0]
+    sound = cpu.configs(processor.features())[0]
     return Faulty(**{field.name: getattr(sound, field.name) for field in fields(sound)}, faults=tuple(faults.items()))

@@ -1,4 +1,4 @@
-"""Many operations in one plan, since builds are slow, and each one's values checked against NumPy's."""
+"""Many operations in one graph, since builds are slow, and each one's values checked against NumPy's."""
 
 from itertools import cycle
 
@@ -6,9 +6,9 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from support.backends import open_path
 
-from mobile_llm.backends import ops
-from mobile_llm.backends.base import FEW_TOKENS
-from mobile_llm.backends.numpy_backend import NumpyBackend
+from mobile_llm import graph as ops
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.quants import random_rows
 from mobile_llm.weights.tensor import Tensor
 
@@ -34,21 +34,21 @@ def exact_inputs(width, rng, size=1.0, vocabulary=INPUT_ROWS, *, bf16=False):
     return ops.Embed(table.take(np.arange(vocabulary) % INPUT_ROWS))
 
 
-def plan_with(watched, hidden=None, head=None):
-    """A plan that also computes the watched operations, as floats, although its logits do not need them."""
+def graph_with(watched, hidden=None, head=None):
+    """A graph that also computes the watched operations, as floats, although its logits do not need them."""
     if hidden is None:
         hidden, head = ops.Embed(float_tensor(np.ones((INPUT_ROWS, 32)))), float_tensor(np.ones((INPUT_ROWS, 32)))
-    plan = ops.Plan(hidden, head)
-    others = [op for root in watched for op in ops.Plan(root.split(1)[0], head).ops]
-    plan.ops[:] = dict.fromkeys([*others, *plan.ops])
-    return plan
+    graph = ops.Graph(hidden, head)
+    others = [op for root in watched for op in ops.Graph(root.split(1)[0], head).ops]
+    graph.ops[:] = dict.fromkeys([*others, *graph.ops])
+    return graph
 
 
 class Reference(NumpyBackend):
     """Keeps every operation's values."""
 
-    def __init__(self, plan, tokens, kv):
-        super().__init__(plan, len(tokens), kv, chunk=len(tokens))
+    def __init__(self, graph, tokens, kv):
+        super().__init__(graph, len(tokens), kv, chunk=len(tokens))
         self.values = {}
         self.submit(tokens, 0)
 
@@ -62,7 +62,7 @@ def kernel_values(backend, watched, tokens, steps):
     backend.rewind(0)
     parts, sizes = {op: [] for op in watched}, cycle(steps)
     while some := tokens[backend.position :][: min(next(sizes), backend.chunk)]:
-        places = next(tier for most, tier in backend.program.tiers.items() if most >= len(some)).floats
+        places = next(bucket for most, bucket in backend.program.buckets.items() if most >= len(some)).floats
         products = [op for op in watched if isinstance(op, ops.Matmul)]
         for op in products:
             backend.runner.write(places[op].buffer, np.full(len(some) * places[op].stride, GUARD, np.float32))
@@ -82,14 +82,14 @@ def worst_error(actual, expected):
     )
 
 
-def check_ops(path, cases, tokens, *, plan=None, kv="f16", runs=None, context=256, max_alloc=1 << 30):
+def check_ops(path, cases, tokens, *, graph=None, kv="f16", runs=None, context=256, max_alloc=1 << 30):
     """`cases` is {name: (operation, tolerance)}. Returns the backend.
 
     The runs are prefill, a few tokens at a time, and decode; the last two must give the same bits.
     """
     watched = [op for op, _ in cases.values()]
-    plan = plan or plan_with(watched)
-    backend, expected = open_path(plan, path, context, kv, max_alloc, share=False), Reference(plan, tokens, kv).values
+    graph = graph or graph_with(watched)
+    backend, expected = open_path(graph, path, context, kv, max_alloc, share=False), Reference(graph, tokens, kv).values
     results = [kernel_values(backend, watched, tokens, steps) for steps in runs or ([999], [FEW_TOKENS, 2, 5, 3], [1])]
     errors = {name: [worst_error(result[op], expected[op]) for result in results] for name, (op, _) in cases.items()}
     wrong = {name: errors[name] for name, (_, tolerance) in cases.items() if max(errors[name]) > tolerance}

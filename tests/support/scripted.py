@@ -9,7 +9,9 @@ from support.tiny_models import write_model
 from support.vocabulary import IM_END
 
 from mobile_llm import LLM
-from mobile_llm.backends.base import FEW_TOKENS, TOP_CANDIDATES, Backend, Candidates, Info, Snapshot
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.kernels.library import TOP_CANDIDATES
+from mobile_llm.runtime.base import Backend, Candidates, Info, Snapshot
 
 SCRIPTED_LOGIT = 40.0
 
@@ -81,7 +83,7 @@ class ScriptedLLM(LLM):
         self.prompts = []  # the text of each prompt that has been read
         super().__init__(path, **options)
 
-    def _opener(self, plan, **settings):
+    def _opener(self, graph, **settings):
         return lambda failed: ScriptedBackend(self.vocabulary, self.context, self.delay)
 
     def _generator(self, *arguments):

@@ -13,9 +13,9 @@ import regex
 from support.text_files import TOOLS, open_template
 
 from mobile_llm.text.chat_template import ChatTemplate
+from mobile_llm.text.pre_tokenizer import word_rule
 from mobile_llm.text.stream import ReplyStream
 from mobile_llm.text.tokenizer import Tokenizer
-from mobile_llm.text.words import word_rule
 from mobile_llm.weights.gguf_file import GGUFFile
 
 PEER = Path(os.environ.get("MOBILE_LLM_PEER", ""))

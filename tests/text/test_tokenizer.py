@@ -9,8 +9,8 @@ from support.text_files import open_template
 from support.vocabulary import END_OF_TEXT, IM_END, IM_START, byte_tokens, write_metadata
 
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.text.pre_tokenizer import RULES
 from mobile_llm.text.tokenizer import Tokenizer
-from mobile_llm.text.words import RULES
 
 BYTE_NAMES = [f"<0x{byte:02X}>" for byte in range(256)]
 

@@ -72,7 +72,7 @@ def measure(file: GGUFFile, path: str, tokens: list[int], expected: np.ndarray, 
         llm = LLM(file.path, device="gpu", context=len(tokens), kv=kv)
         backend = llm.backend
     else:
-        backend = open_path(models.load(file).plan, path, len(tokens), kv)
+        backend = open_path(models.load(file).graph, path, len(tokens), kv)
     logits = prompt_logits(backend, tokens)
     line = f"KL {mean_kl(expected, logits):.2e}, relative error {relative_error(logits, expected):.1e}"
     if decode:
@@ -82,7 +82,7 @@ def measure(file: GGUFFile, path: str, tokens: list[int], expected: np.ndarray, 
         line += f"; the last {len(decoded)} decoded: KL {mean_kl(expected[last], decoded):.2e}"
         line += f", from prefill's {mean_kl(logits[last], decoded):.2e}"
     backend.close()
-    return f"{backend.variant.label}: {line}"
+    return f"{backend.config.label}: {line}"
 
 
 def main() -> None:

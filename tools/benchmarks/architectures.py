@@ -18,10 +18,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from mobile_llm import models
-from mobile_llm.backends.choose.paths import cpu_paths
-from mobile_llm.backends.kernel_backend import KernelBackend
 from mobile_llm.models.shapes import TYPES, RandomFile
 from mobile_llm.models.source import Tensors
+from mobile_llm.runtime.kernel_backend import KernelBackend
+from mobile_llm.selection.targets import cpu_targets
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.quants import random_rows
 from mobile_llm.weights.tensor import Tensor
@@ -83,13 +83,13 @@ def theirs(path, threads):
 
 
 def main():
-    native = cpu_paths(None)[0]
+    native = cpu_targets(None)[0]
     for name in sys.argv[2:] or [*models.ARCHITECTURES, *TYPES]:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.gguf")
             (RandomFile("1B", name, layers=2, vocabulary=8192) if name in TYPES else widened(name)).write(path)
-            program = native.lower(models.load(GGUFFile(path)).plan, PROMPT, "f16")
-            backend = KernelBackend(program, native.runner(), native.variant, PROMPT, native.info(""), lambda *_: None)
+            program = native.lower(models.load(GGUFFile(path)).graph, PROMPT, "f16")
+            backend = KernelBackend(program, native.runner(), native.config, PROMPT, native.info(""), lambda *_: None)
             rounds = [
                 [ours(backend, PROMPT, backend.chunk), ours(backend, TOKENS, 1), *theirs(path, native.threads)]
                 for _ in range(ROUNDS)

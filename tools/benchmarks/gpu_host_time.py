@@ -11,10 +11,10 @@ import time
 import numpy as np
 
 from mobile_llm import LLM
-from mobile_llm.backends.gpu_runner import GPURunner
-from mobile_llm.backends.kernel_backend import KernelBackend
 from mobile_llm.device.driver import load_opencl
 from mobile_llm.models.shapes import RandomFile
+from mobile_llm.runtime.gpu_runner import GPURunner
+from mobile_llm.runtime.kernel_backend import KernelBackend
 
 TOKENS = 200
 
@@ -23,8 +23,8 @@ def main() -> None:
     with LLM(RandomFile("360M", layers=30, vocabulary=151936), device="gpu", speculate=False) as llm:
         backend, enqueue = llm.backend, load_opencl().enqueue_nd_range_kernel
         assert isinstance(backend, KernelBackend) and isinstance(backend.runner, GPURunner)
-        runner, tier, host, bare = backend.runner, backend.program.tiers[1], [], []
-        work = runner.prepare([(launch, launch.groups(1, 0)) for launch in (*tier.body, *tier.head)])
+        runner, bucket, host, bare = backend.runner, backend.program.buckets[1], [], []
+        work = runner.prepare([(launch, launch.groups(1, 0)) for launch in (*bucket.body, *bucket.head)])
         reply = llm.generate([1, 300, 301], max_tokens=TOKENS, ignore_eos=True, seed=0)
         for _ in range(TOKENS - 1):
             runner.wait()

@@ -17,14 +17,14 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from mobile_llm.backends import ops
-from mobile_llm.backends.bandwidth import Bandwidth, run_seconds
-from mobile_llm.backends.gpu_runner import GPURunner
-from mobile_llm.backends.lowering import lower
-from mobile_llm.backends.program import Buffer, Groups, Launch, buffers_of
+from mobile_llm import graph as ops
+from mobile_llm.apps.bench.bandwidth import Bandwidth, run_seconds
+from mobile_llm.compiler import lower
+from mobile_llm.compiler.program import Buffer, Groups, Launch, buffers_of
 from mobile_llm.device.driver import find_devices
 from mobile_llm.kernels import families
-from mobile_llm.kernels.gpu import GPUVariant
+from mobile_llm.kernels.gpu import GPUConfig
+from mobile_llm.runtime.gpu_runner import GPURunner
 from mobile_llm.weights.quants.types import QUANTS
 from mobile_llm.weights.tensor import Tensor
 
@@ -45,26 +45,26 @@ def noise(nbytes: int) -> Iterator[np.ndarray]:
     return (block[: nbytes - start] for start in range(0, nbytes, len(block)))
 
 
-def matrix_work(variant: GPUVariant, type: Type, weights: Buffer, max_alloc: int) -> tuple[Work, int]:
+def matrix_work(config: GPUConfig, type: Type, weights: Buffer, max_alloc: int) -> tuple[Work, int]:
     """The launch for a head of this type that fills `weights`, and the bytes that its file would have."""
     block, size = GGML_QUANT_SIZES[type]
     head = unread(type, int(weights.nbytes / 1.05) // (COLS // block * size) // 64 * 64, COLS)
-    program = lower(ops.Plan(ops.Embed(unread(Type.F16, 1, COLS)), head), variant, 64, "f16", max_alloc)
-    (launch,) = (launch for launch in program.tiers[1].head if launch.kernel.name.startswith("matvec"))
+    program = lower(ops.Graph(ops.Embed(unread(Type.F16, 1, COLS)), head), config, 64, "f16", max_alloc)
+    (launch,) = (launch for launch in program.buckets[1].head if launch.kernel.name.startswith("matvec"))
     launch.arguments = [weights if isinstance(a, Buffer) and a.role == "weights" else a for a in launch.arguments]
     return [(launch, launch.groups(1, 0))], head.nbytes
 
 
-def attention_work(variant: GPUVariant, context: int, max_alloc: int) -> tuple[Work, int]:
+def attention_work(config: GPUConfig, context: int, max_alloc: int) -> tuple[Work, int]:
     """The launches for the last position, and the bytes of their caches."""
     x = ops.Embed(unread(Type.F16, 1, (HEADS + 2 * KV_HEADS) * HEAD_SIZE))
     q, k, v = x.split(HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE)
     hidden: ops.Op = q
     for _ in range(LAYERS):
         hidden = ops.Attention(hidden, k, v, ops.Cache(KV_HEADS, HEAD_SIZE), HEAD_SIZE**-0.5)
-    program = lower(ops.Plan(hidden, unread(Type.F16, 32, hidden.width)), variant, context, "f16", max_alloc)
+    program = lower(ops.Graph(hidden, unread(Type.F16, 32, hidden.width)), config, context, "f16", max_alloc)
     program.step.content = lambda: [np.array([context - 1, 1, 0, 1], np.int32)]
-    work = [(launch, launch.groups(1, (context - 1) // program.span)) for launch in program.tiers[1].body]
+    work = [(launch, launch.groups(1, (context - 1) // program.span)) for launch in program.buckets[1].body]
     return work, sum(state.buffer.nbytes for state in program.states)
 
 
@@ -90,17 +90,17 @@ def main() -> None:
     args = parser.parse_args()
     profile, device = find_devices()[0]
     weights = Buffer("weights", args.megabytes * 1_050_000, lambda: noise(weights.nbytes))
-    with Bandwidth(GPURunner(families.variants("generic", profile)[0], profile, device)) as probe:
+    with Bandwidth(GPURunner(families.configs("generic", profile)[0], profile, device)) as probe:
         for family in args.families.split(","):
-            default, before = families.variants(family, profile)[0], probe.measure()
+            default, before = families.configs(family, profile)[0], probe.measure()
             offered = [change for axis in families.alternatives(default, profile, False) for change in axis]
             best: dict[str, tuple[float, object]] = {}
             for change in [{}, *(change for change in offered if args.tuned and set(change) <= SHAPE_FIELDS)]:
-                variant = replace(default, **change)
-                cases = {type.name: matrix_work(variant, type, weights, profile.max_alloc) for type in TYPES}
+                config = replace(default, **change)
+                cases = {type.name: matrix_work(config, type, weights, profile.max_alloc) for type in TYPES}
                 if not change:
-                    cases["attention"] = attention_work(variant, args.context, profile.max_alloc)
-                measured = speeds(GPURunner(variant, profile, device), list(cases.values()))
+                    cases["attention"] = attention_work(config, args.context, profile.max_alloc)
+                measured = speeds(GPURunner(config, profile, device), list(cases.values()))
                 for name, speed in zip(cases, measured, strict=True):
                     best[name] = max(best.get(name, (0, "")), (speed, change or "default"), key=lambda pair: pair[0])
             bandwidth = max(before, probe.measure())

@@ -14,19 +14,19 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from mobile_llm import Tokenizer, models
-from mobile_llm.backends import ops
-from mobile_llm.backends.numpy_backend import NumpyBackend
+from mobile_llm import graph as ops
+from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.tensor import Tensor
 
 TILE = 32
 
 
-def hidden_states(plan: ops.Plan, tokens: list[int]) -> np.ndarray:
-    width = plan.hidden.width
+def hidden_states(graph: ops.Graph, tokens: list[int]) -> np.ndarray:
+    width = graph.hidden.width
     identity = Tensor.from_array("identity", Type.F32, (width, width), np.eye(width, dtype=np.float32))
     return np.concatenate(
-        list(NumpyBackend(ops.Plan(plan.hidden, identity), len(tokens), chunk=len(tokens)).score(tokens))
+        list(NumpyBackend(ops.Graph(graph.hidden, identity), len(tokens), chunk=len(tokens)).score(tokens))
     )
 
 
@@ -36,11 +36,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     args = parser.parse_args()
     file = GGUFFile(args.model)
-    plan, prose = models.load(file).plan, Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
-    head = plan.head
+    graph, prose = models.load(file).graph, Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+    head = graph.head
     if head.type != Type.Q8_0:
         parser.exit(1, f"The head is {head.type.name}. Give a file whose head is Q8_0.\n")
-    x = hidden_states(plan, Tokenizer(file).encode_prompt(prose)[: args.tokens])
+    x = hidden_states(graph, Tokenizer(file).encode_prompt(prose)[: args.tokens])
     blocks = head.read(0, head.rows).reshape(head.rows, -1, 34)
     scales, quants = blocks[..., :2].view(np.float16).astype(np.float32), blocks[..., 2:].view(np.int8)
     exact, token_bytes = x @ head.floats().T, sum(tensor.nbytes for tensor in file.tensors.values())

@@ -13,7 +13,7 @@ import threading
 
 import psutil
 
-from mobile_llm.engine import chats
+from mobile_llm.apps import chats
 from mobile_llm.weights import store
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from mobile_llm import LLM, models
-from mobile_llm.backends.lowering import lower
-from mobile_llm.backends.runner import fill
+from mobile_llm.compiler import lower
 from mobile_llm.kernels import cpu
 from mobile_llm.models.shapes import TYPES, RandomFile
+from mobile_llm.runtime.runner import fill
 from mobile_llm.weights.gguf_file import GGUFFile
 
 
@@ -40,7 +40,7 @@ def loading(types: list[str]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             RandomFile("1B", type, layers=1, vocabulary=1024).write(Path(folder, "model.gguf"))
             with GGUFFile(Path(folder, "model.gguf")) as file:
-                program = lower(models.load(file).plan, cpu.VARIANTS[-1], 64, "f16", 1 << 30)
+                program = lower(models.load(file).graph, cpu.CONFIGS[-1], 64, "f16", 1 << 30)
                 weights, seconds = [buffer for buffer in program.buffers if buffer.role == "weights"], []
                 for _ in range(3):
                     start = time.perf_counter()

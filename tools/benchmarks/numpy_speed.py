@@ -6,8 +6,8 @@ import resource
 import time
 
 from mobile_llm import models
-from mobile_llm.backends.numpy_backend import NumpyBackend
 from mobile_llm.device import ram
+from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.gguf_file import GGUFFile
 
 DECODED = 4
@@ -22,8 +22,8 @@ def main() -> None:
         ram.available_bytes = lambda: args.available * 10**6
     file = GGUFFile(args.path)
     start = time.perf_counter()
-    backend = NumpyBackend(models.load(file).plan, 2048)
-    print(f"plan {(time.perf_counter() - start) * 1e3:.0f} ms")
+    backend = NumpyBackend(models.load(file).graph, 2048)
+    print(f"graph {(time.perf_counter() - start) * 1e3:.0f} ms")
     backend.submit([1], 1)  # fills the store of dequantised weights
     for label, submissions in (("prefill", [range(backend.chunk)]), ("decode", [[1]] * DECODED)):
         start = time.perf_counter()

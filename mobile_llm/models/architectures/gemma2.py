@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from mobile_llm.backends.ops import Add, Op, Plan
+from mobile_llm.graph import Add, Graph, Op
 from mobile_llm.models.layers import attention, embed, feed_forward, norm, output
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import Block, Source
 
 
-def build(model: Source) -> Plan:
+def build(model: Source) -> Graph:
     rope, window, sliding = read_rope(model, neox=True), model.window(4096), model.sliding(2)
     scale, softcap = score_scale(model, layers_of_27b=46), model.number("attn_logit_softcapping", 50.0)
 
@@ -31,7 +31,7 @@ def layer(block: Block, x: Op, attend: Callable[[Block, Op], Op]) -> Add:
     return Add(x, norm(block, "post_ffw_norm", feed_forward(block, norm(block, "ffn_norm", x), "gelu")))
 
 
-def decoder(model: Source, attend: Callable[[Block, Op], Op], softcap: float) -> Plan:
+def decoder(model: Source, attend: Callable[[Block, Op], Op], softcap: float) -> Graph:
     x: Op
     x = embedding = embed(model, model.width**0.5)
     for block in model.blocks:

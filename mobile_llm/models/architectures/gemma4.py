@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from mobile_llm.backends.ops import Add, Attention, Cache, Embed, Gate, Op, Plan, Slice
+from mobile_llm.graph import Add, Attention, Cache, Embed, Gate, Graph, Op, Slice
 from mobile_llm.models.architectures.gemma2 import layer
 from mobile_llm.models.layers import embed, linear, norm, output, project_qkv, qk_norms, qkv_rows
 from mobile_llm.models.rope import local_rope, read_rope
 from mobile_llm.models.source import Block, Source
 
 
-def build(model: Source) -> Plan:
+def build(model: Source) -> Graph:
     sliding = model.per_layer("attention.sliding_window_pattern")
     near_size = model.head_length("_swa", model.head_size)
     far, near = read_rope(model, neox=True), local_rope(model, near_size)

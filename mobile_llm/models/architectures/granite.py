@@ -1,12 +1,12 @@
 """Granite: Llama with a scale on the embedding, the scores, each branch and the logits."""
 
-from mobile_llm.backends.ops import Add, Op, Plan
+from mobile_llm.graph import Add, Graph, Op
 from mobile_llm.models.layers import attention, embed, feed_forward, norm, output
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import Source
 
 
-def build(model: Source) -> Plan:
+def build(model: Source) -> Graph:
     # Granite's converter clears this flag for a model without positions.
     rope = read_rope(model, neox=False) if model.get("rope.scaling.finetuned", bool, True) else None
     score_scale = model.number("attention.scale", 0.0)

@@ -1,12 +1,12 @@
 """LFM2 and LFM2.5: gated short convolutions, with attention only in the layers that have KV heads."""
 
-from mobile_llm.backends.ops import Conv, Gate, Op, Plan
+from mobile_llm.graph import Conv, Gate, Graph, Op
 from mobile_llm.models.layers import attention, decoder, linear, qk_norms
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import MAX_TAPS, Block, Source
 
 
-def build(model: Source) -> Plan:
+def build(model: Source) -> Graph:
     rope, taps = read_rope(model, neox=True), model.count("shortconv.l_cache", least=2, most=MAX_TAPS)
 
     def mix(block: Block, x: Op) -> Op:

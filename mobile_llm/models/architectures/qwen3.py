@@ -1,11 +1,11 @@
 """Qwen3: Llama with a norm on each head of q and k."""
 
-from mobile_llm.backends.ops import Plan
+from mobile_llm.graph import Graph
 from mobile_llm.models.layers import attention, decoder, qk_norms
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import Source
 
 
-def build(model: Source) -> Plan:
+def build(model: Source) -> Graph:
     rope = read_rope(model, neox=True)
     return decoder(model, lambda block, x: attention(block, x, rope, **qk_norms(block)))

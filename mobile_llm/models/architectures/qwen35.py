@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from mobile_llm.backends.ops import Attention, Cache, Conv, DeltaRule, Gate, Matmul, Op, Plan, Rope
+from mobile_llm.graph import Attention, Cache, Conv, DeltaRule, Gate, Graph, Matmul, Op, Rope
 from mobile_llm.models.layers import decoder, fused_or_apart, linear, norm, project_qkv, qk_norms, qkv_rows
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_TAPS, Block, Source
 
 
-def build(model: Source) -> Plan:
+def build(model: Source) -> Graph:
     rope = read_rope(model, neox=True)  # its sections for time, height and width all turn alike in text
     recurrent = model.all_but_every(model.count("full_attention_interval", 4))
     is_recurrent = model.per_layer("attention.recurrent_layers", recurrent)

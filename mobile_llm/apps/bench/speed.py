@@ -1,0 +1,158 @@
+"""A model's speed through the real generator, beside the read bandwidth of the device that it runs on."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from mobile_llm import graph as ops
+from mobile_llm.apps.bench.bandwidth import Bandwidth
+from mobile_llm.engine.llm import LLM
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.graph import KVType
+from mobile_llm.weights.tensor import Tensor
+
+WARM_UP_TOKENS = 4
+LONGEST_PROBE = 1.0  # seconds; up to this, the bandwidth is measured for as long as the decoding took
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Prefill and decode each begin with exactly `depth` tokens held, as in llama-bench."""
+
+    prompt: int
+    tokens: int
+    depth: int
+
+    @property
+    def context(self) -> int:
+        return self.depth + max(self.prompt, self.tokens) + 1
+
+
+@dataclass(frozen=True)
+class Round:
+    prefill_seconds: float  # up to the first token
+    decode_seconds: float
+    bandwidth: float | None  # bytes a second
+
+
+class Bench:
+    """Times one model. `close` frees its memory, and the next use loads it again."""
+
+    def __init__(self, open_llm: Callable[[], LLM], workload: Workload) -> None:
+        self.workload, self._open_llm = workload, open_llm
+        self._opened = contextlib.ExitStack()
+        self._llm: LLM | None = None
+        self._bandwidth: Bandwidth | None = None
+        self._warm = False
+
+    @property
+    def llm(self) -> LLM:
+        if self._llm is None:
+            self._llm = llm = self._opened.enter_context(self._open_llm())
+            llm.speculate, llm.progress = False, None
+            self._backend = llm.backend
+            self._ids = np.random.default_rng(0).integers(llm.vocabulary, size=self.workload.context).tolist()
+        return self._llm
+
+    def round(self) -> Round:
+        if not self._warm:
+            self._bandwidth = self._open_bandwidth()
+            self.prefill()
+            self.decode(min(self.workload.tokens, WARM_UP_TOKENS))
+            self._warm = True
+        prefill, decode = self.prefill(), self.decode(self.workload.tokens)
+        return Round(prefill, decode, self._bandwidth.measure(min(decode, LONGEST_PROBE)) if self._bandwidth else None)
+
+    def prefill(self, within: contextlib.AbstractContextManager[object] | None = None) -> float:
+        """Seconds to read the prompt and sample a token. `within` is entered for just the part that is timed."""
+        return self._timed(self.workload.prompt, 1, within)
+
+    def decode(self, steps: int, within: contextlib.AbstractContextManager[object] | None = None) -> float:
+        """Seconds for that many steps of one token, the first at position `depth`."""
+        return self._timed(1, steps, within)
+
+    def close(self) -> None:
+        self._llm, self._bandwidth, self._warm = None, None, False
+        self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_bandwidth(self) -> Bandwidth | None:
+        try:
+            bandwidth = Bandwidth.beside(self.llm.backend)
+        except MobileLLMError as error:
+            self.llm.notify(f"The bandwidth could not be measured: {str(error).rstrip('.')}.")
+            return None
+        return bandwidth and self._opened.enter_context(bandwidth)
+
+    def _timed(self, read: int, sampled: int, within: contextlib.AbstractContextManager[object] | None) -> float:
+        llm, depth = self.llm, self.workload.depth
+        if depth:
+            llm.generate(self._ids[:depth], max_tokens=0).read()
+        else:
+            llm.reset()
+        llm.governor.sensors.settled()  # or the reply would wait for a reading, on the clock
+        rested = llm.governor.rested_seconds
+        reply = llm.generate(self._ids[: depth + read], max_tokens=sampled, ignore_eos=True, seed=0)
+        with within or contextlib.nullcontext():
+            reply.read()
+        if llm.backend is not self._backend:
+            raise MobileLLMError("The device failed during the benchmark. `mobile-llm doctor` may show why.")
+        if llm.governor.low_battery:
+            raise MobileLLMError("The battery is too low for a benchmark. Plug in, or lower --min-battery.")
+        assert (reply.cached_tokens, reply.generated_tokens) == (depth, sampled)
+        return reply.prefill_seconds + reply.decode_seconds - (llm.governor.rested_seconds - rested)
+
+
+def summary(values: Iterable[float]) -> dict[str, Any]:
+    runs = list(values)
+    return {"median": statistics.median(runs), "min": min(runs), "max": max(runs), "runs": runs}
+
+
+def figures(rounds: list[Round], workload: Workload, token_bytes: int) -> dict[str, Any]:
+    decode = summary(workload.tokens / each.decode_seconds for each in rounds)
+    speed = decode["median"] * token_bytes / 1e9
+    readings = [each.bandwidth / 1e9 for each in rounds if each.bandwidth]
+    bandwidth = summary(readings) if readings else None
+    # A device's speed drifts, so each decode is set against the reading that followed it.
+    shares = [workload.tokens * token_bytes / each.decode_seconds / each.bandwidth for each in rounds if each.bandwidth]
+    return {
+        "prefill": summary(workload.prompt / each.prefill_seconds for each in rounds),
+        "decode": decode,
+        "first_token_seconds": summary(each.prefill_seconds for each in rounds),
+        "gb_per_s": speed,
+        "bandwidth_gb_per_s": bandwidth,
+        "share_of_bandwidth": statistics.median(shares) if shares else None,
+    }
+
+
+def weight_bytes(graph: ops.Graph) -> int:
+    """What one token reads of the weights, as the file stores them: of an embedding table, only its own row."""
+    total = graph.head.nbytes
+    for op in graph.ops:
+        if isinstance(op, ops.Embed):
+            total += op.table.row_bytes
+            continue
+        for value in vars(op).values():
+            parts = value if isinstance(value, tuple) else [value]
+            total += sum(part.nbytes for part in parts if isinstance(part, Tensor | np.ndarray))
+    return total
+
+
+def state_bytes(graph: ops.Graph, kv: KVType, workload: Workload) -> int:
+    """The live KV cache and the recurrent state, each counted once, on average over the decode steps."""
+    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[kv.upper()]]
+    held = np.arange(workload.depth, workload.depth + workload.tokens) + 1
+    caches = {op.cache for op in graph.ops if isinstance(op, ops.Attention)}
+    values = sum(2 * each.kv_heads * each.head_size * held.clip(1, each.window).mean() for each in caches)
+    floats = sum(op.k.width // op.key_heads * op.width for op in graph.ops if isinstance(op, ops.DeltaRule))
+    return round(values * size / block) + 4 * floats

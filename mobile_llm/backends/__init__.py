@@ -1,1 +1,0 @@
-"""Run a plan of operations: on an OpenCL device, on CPU threads, or in NumPy."""

@@ -1,0 +1,113 @@
+"""A config is one way to build and launch the shared kernels: a family's primitives, and its shapes of work."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from mobile_llm.kernels.source import read
+from mobile_llm.weights.quants.layout import Layout
+
+FEW_TOKENS = 8  # up to this many tokens in one submission give the same bits as one token at a time
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """The constants of ops/matrix.cl, gpu/matmul.cl and multiply.cl."""
+
+    vector: int
+    lanes: int
+    rows: int  # of a group
+    slices: int = 1
+    tokens: int = 1  # of a lane
+    together: int = 1
+    token_lanes: int = 1
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """The constants of ops/attention.cl."""
+
+    lanes: int
+    heads: int
+    tokens: int
+    chunk: int  # a multiple of the cache's page
+    unroll: int
+    mix_unroll: int
+    passes: int = 1  # over each chunk, among which the queries are shared out
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelConfig(ABC):
+    family: str
+    dot: str  # the form of the innermost product
+    tile: Path  # the innermost part of multiply.cl
+    vector: int
+    tile_rows: int  # of the weights' layout
+    lanes: int  # of the groups of the small kernels
+    chunk: int  # the most tokens in a submission; a power of two above FEW_TOKENS
+    span: int  # the fewest positions that decode attention gives a group; a multiple of the attention's chunk
+    most_splits: int  # of the context in decode attention
+    store_tokens: int  # whose keys and values one group stores
+    in_groups: bool = False  # a GPU's: sizes are arguments where that saves builds, and prefill has its own kernel
+
+    @property
+    def label(self) -> str:
+        return f"{self.family} ({self.dot})"
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        """A submission runs on the kernels of the first bucket that has room for its tokens."""
+        return (1, FEW_TOKENS, self.chunk)
+
+    def record_tokens(self, bucket: int) -> int:
+        """The tokens that a buffer of int8 activations is laid out for."""
+        return bucket
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """The roles of the buffers that matrix kernels read as images."""
+        return ()
+
+    def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
+        """Whether a launch on these weights wants its inputs rounded to BF16."""
+        return False
+
+    def lanes_for(self, items: int) -> int:
+        """Of a group that has about this many things to do, and that little else runs beside."""
+        return self.lanes
+
+    def matrix_prologue(self, layouts: tuple[Layout, ...], bucket: int) -> str:
+        """Source that a matrix kernel has once, whatever its types."""
+        return ""
+
+    def tile_source(self, layout: Layout, bucket: int) -> str:
+        return read(self.tile)
+
+    @abstractmethod
+    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
+        """Buckets up to FEW_TOKENS must agree on `slices`, which fixes the order of the sums."""
+
+    @abstractmethod
+    def unroll(self, layout: Layout, bucket: int) -> int:
+        """How many of a step's blocks are written out in the inner loop."""
+
+    @abstractmethod
+    def attention_shape(self, sharing: int, padded: int, bucket: int) -> AttentionShape:
+        """For `sharing` query heads to a KV head, of `padded` values. Buckets up to FEW_TOKENS must agree."""
+
+    @abstractmethod
+    def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
+        """Slices, columns and the unrolling of ops/delta_rule.cl."""
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, max(limit, 1) + 1) if number % divisor == 0)
+
+
+def power_of_two_below(limit: int) -> int:
+    """The largest that is at most `limit`, and at least 1."""
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,1 @@
+"""Runs compiled graphs: on OpenCL devices, on CPU threads, or in NumPy."""

@@ -1,0 +1,215 @@
+"""Runs a program on an OpenCL device. Arguments are bound once, so a submission only enqueues."""
+
+import contextlib
+import os
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mobile_llm.compiler.program import SLACK, Buffer, Groups, Launch, kernels_of
+from mobile_llm.device.context import device_errors, open_queue
+from mobile_llm.device.driver import load_opencl
+from mobile_llm.device.profile import Profile
+from mobile_llm.errors import DeviceError
+from mobile_llm.kernels import compilers
+from mobile_llm.kernels.config import round_up
+from mobile_llm.kernels.gpu import GPUConfig
+from mobile_llm.kernels.source import Kernel
+from mobile_llm.runtime.runner import Progress, Runner, fill
+from mobile_llm.runtime.watch import Watch
+
+FIRST_FLUSH = 8  # launches; the device starts on these while the rest are enqueued
+
+
+class GroupTooLarge(DeviceError):
+    """A kernel was built, but cannot run with as many lanes as its config gives it."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"a kernel can have only {limit} work-items in a group")
+        self.limit = limit
+
+
+class GPURunner(Runner):
+    def __init__(self, config: GPUConfig, profile: Profile, device: Any) -> None:
+        self.config, self.profile, self.device = config, profile, device
+        self._cl, self._queue = load_opencl(), open_queue(profile, device)
+        self._kernels: dict[Launch, Any] = {}
+        self._memory: dict[Buffer, Any] = {}
+        self._images: dict[tuple[Buffer, int], Any] = {}  # views of buffers, by the words in a texel
+        self._users: dict[Buffer, list[tuple[Any, int]]] = {}  # the kernels' arguments that must follow a growth
+        # An input is mapped again behind each submission, so that filling it for the next needs no wait of its own.
+        self._mapped: dict[Buffer, NDArray[np.uint8]] = {}
+        self._sent: dict[Buffer, int] = {}
+        self._busy, self._watch = False, Watch()
+
+    def build(self, launches: list[Launch], progress: Progress) -> None:
+        cl, kernels = self._cl, kernels_of(launches)
+        programs: dict[Kernel, Any] = {}
+        with device_errors():
+            for kernel in kernels:
+                source = self.config.program(kernel)
+                programs[kernel] = compilers.build_program(self._queue, self.profile, source, self.config.options)
+                query = cl.kernel_work_group_info.WORK_GROUP_SIZE
+                limit = cl.Kernel(programs[kernel], kernel.name).get_work_group_info(query, self._queue.device)
+                if limit < kernel.lanes:
+                    raise GroupTooLarge(limit)
+                progress("Building kernels", len(programs), len(kernels))
+            self._kernels = {launch: cl.Kernel(programs[launch.kernel], launch.kernel.name) for launch in launches}
+
+    def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
+        total, done = sum(nbytes for buffer, nbytes in buffers.items() if buffer.role == "weights"), 0
+        with device_errors():
+            for buffer, nbytes in buffers.items():
+                self._memory[buffer] = self._filled(buffer) if buffer.content else self._zeros(buffer, nbytes)
+                if buffer.role == "weights":
+                    progress("Loading weights", done := done + nbytes, total)
+            for launch, kernel in self._kernels.items():
+                for index, argument in enumerate(launch.arguments):
+                    if not isinstance(argument, Buffer):
+                        kernel.set_arg(
+                            index, np.float32(argument) if isinstance(argument, float) else np.int32(argument)
+                        )
+                        continue
+                    words = launch.images.get(index)
+                    kernel.set_arg(index, self._image(argument, words) if words else self._memory[argument])
+                    if argument.role == "state":
+                        self._users.setdefault(argument, []).append((kernel, index))
+            self._watch.call(self._queue.finish)
+
+    def _new(self, buffer: Buffer, nbytes: int) -> Any:
+        flags = self._cl.mem_flags
+        access = flags.READ_ONLY if buffer.content else flags.READ_WRITE
+        visible = self.config.memory != "copy" or buffer.role in ("input", "output")
+        line = self.config.image_line if buffer.role in self.config.images else 0
+        size = round_up(nbytes + SLACK, line or 1)
+        return self._cl.Buffer(self._queue.context, access | (flags.ALLOC_HOST_PTR if visible else 0), size)
+
+    def _image(self, buffer: Buffer, words: int) -> Any:
+        if (buffer, words) not in self._images:
+            cl, memory, line = self._cl, self._memory[buffer], self.config.image_line
+            view = cl.ImageDescriptor()
+            view.image_type = cl.mem_object_type.IMAGE2D if line else cl.mem_object_type.IMAGE1D_BUFFER
+            view.shape = (line // (4 * words), memory.size // line) if line else (memory.size // (4 * words),)
+            view.pitches, view.num_mip_levels, view.num_samples, view.buffer = (line, 0), 0, 0, memory
+            order = cl.channel_order.RGBA if words == 4 else cl.channel_order.RG
+            texel = cl.ImageFormat(order, cl.channel_type.UNSIGNED_INT32)
+            self._images[buffer, words] = cl.Image(self._queue.context, cl.mem_flags.READ_ONLY, texel, desc=view)
+        return self._images[buffer, words]
+
+    def _zeros(self, buffer: Buffer, nbytes: int) -> Any:
+        memory = self._new(buffer, nbytes)
+        self._cl.enqueue_fill_buffer(self._queue, memory, np.int32(0), 0, memory.size)
+        return memory
+
+    def _filled(self, buffer: Buffer) -> Any:
+        cl, size = self._cl, buffer.nbytes + SLACK
+        if self.config.memory == "svm" and buffer.role == "weights" and not self.config.image:
+            memory = cl.SVMAllocation(self._queue.context, size, 128, cl.svm_mem_flags.READ_ONLY, self._queue)
+            with memory.map_rw(self._queue) as mapped:
+                fill(np.frombuffer(mapped, np.uint8), buffer)
+            return memory
+        memory = self._new(buffer, buffer.nbytes)
+        mapped = self._map(memory, cl.map_flags.WRITE_INVALIDATE_REGION, 0, size)
+        fill(mapped, buffer)
+        mapped[buffer.nbytes :] = 0
+        self._unmap(mapped)
+        return memory
+
+    def _map(self, memory: Any, flags: int, start: int, nbytes: int, *, wait: bool = True) -> NDArray[np.uint8]:
+        polling = wait and self._busy and self.config.polling
+        mapped, event = self._cl.enqueue_map_buffer(
+            self._queue, memory, flags, start, nbytes, np.uint8, is_blocking=wait and not polling
+        )
+        if polling:
+            self._poll(event)
+        return mapped
+
+    def _poll(self, event: Any) -> None:
+        """Keeps this core awake, since some phones slow their memory down while every core sleeps."""
+        self._queue.flush()
+        while event.command_execution_status > self._cl.command_execution_status.COMPLETE and not self._watch.hung:
+            os.sched_yield()
+        event.wait()  # returns at once, raises if the work failed, and makes its results visible
+
+    def _unmap(self, mapped: Any) -> None:
+        mapped.base.release(self._queue)
+
+    def grow(self, buffer: Buffer, nbytes: int) -> None:
+        with device_errors():
+            old, new = self._memory[buffer], self._zeros(buffer, nbytes)
+            self._cl.enqueue_copy(self._queue, new, old, byte_count=min(old.size, new.size) - SLACK)
+            self._watch.call(self._queue.finish)  # so that only one cache at a time is held twice
+            self._memory[buffer] = new
+            for kernel, index in self._users[buffer]:
+                kernel.set_arg(index, new)
+
+    def prepare(self, work: list[tuple[Launch, Groups]]) -> list[list[tuple[Any, ...]]]:
+        calls = [
+            (self._queue, self._kernels[launch], (x * launch.kernel.lanes, y, z), (launch.kernel.lanes, 1, 1))
+            for launch, (x, y, z) in work
+        ]
+        later = range(FIRST_FLUSH, len(calls), self.config.flush_every or len(calls) + 1)
+        return [calls[start:stop] for start, stop in pairwise([0, *later, len(calls)])]
+
+    def start(self, prepared: list[list[tuple[Any, ...]]]) -> None:
+        enqueue, writing = self._cl.enqueue_nd_range_kernel, self._cl.map_flags.WRITE_INVALIDATE_REGION
+        with device_errors():
+            while self._mapped:
+                self._unmap(self._mapped.popitem()[1])
+            self._busy = True
+            for calls in prepared:
+                for call in calls:
+                    enqueue(*call)
+                self._queue.flush()
+            for buffer, nbytes in self._sent.items():
+                self._mapped[buffer] = self._map(self._memory[buffer], writing, 0, nbytes, wait=False)
+
+    def wait(self) -> None:
+        if self._busy:
+            with device_errors():
+                if self.config.polling:
+                    self._watch.call(partial(self._poll, self._cl.enqueue_marker(self._queue)))
+                else:
+                    self._watch.call(self._queue.finish)
+            self._busy = False
+
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        if not values.nbytes:
+            return
+        self.wait()
+        with device_errors():
+            if buffer in self._mapped and self._mapped[buffer].nbytes < values.nbytes:
+                self._unmap(self._mapped.pop(buffer))
+            if buffer not in self._mapped:  # it is listed until the end, so that `start` tidies up after a Ctrl-C
+                writing = self._cl.map_flags.WRITE_INVALIDATE_REGION
+                self._mapped[buffer] = self._map(self._memory[buffer], writing, 0, values.nbytes)
+            self._mapped[buffer][: values.nbytes] = values.reshape(-1).view(np.uint8)
+            self._unmap(self._mapped.pop(buffer))
+        if buffer.role == "input":
+            self._sent[buffer] = min(max(values.nbytes, 64), buffer.nbytes)
+
+    def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
+        def copy() -> NDArray[np.uint8]:
+            """All on the watched thread, where Ctrl-C cannot leave the buffer mapped."""
+            mapped = self._map(self._memory[buffer], self._cl.map_flags.READ, start, nbytes)
+            values = np.array(mapped)
+            self._unmap(mapped)
+            return values
+
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        self._busy = True  # if interrupted, the next wait lets the copy end
+        with device_errors():
+            values = self._watch.call(copy)
+        self._busy = False
+        return values
+
+    def close(self) -> None:
+        with contextlib.suppress(self._cl.Error, DeviceError):
+            while self._mapped:
+                self._unmap(self._mapped.popitem()[1])
+            self._watch.call(self._queue.finish)
+        self._kernels, self._images, self._memory, self._users = {}, {}, {}, {}

@@ -1,0 +1,58 @@
+"""What runs a program's launches and holds its buffers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mobile_llm.compiler.program import Buffer, Groups, Launch
+
+Progress = Callable[[str, int, int], None]  # label, done, total
+
+
+class Runner(ABC):
+    """Work runs in the order in which it is asked for. Any failure of the device is a DeviceError."""
+
+    @abstractmethod
+    def build(self, launches: list[Launch], progress: Progress) -> None:
+        """Make the launches' kernels, from the cache where possible."""
+
+    @abstractmethod
+    def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
+        """Make the buffers at these first sizes, with their content, and bind the launches that were built."""
+
+    @abstractmethod
+    def grow(self, buffer: Buffer, nbytes: int) -> None:
+        """Lengthen a buffer with zeros."""
+
+    @abstractmethod
+    def prepare(self, work: list[tuple[Launch, Groups]]) -> Any:
+        """Something that `start` takes, any number of times."""
+
+    @abstractmethod
+    def start(self, prepared: Any) -> None:
+        """May return before the work is done."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+        """Replace the start of a buffer."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
+        """A copy, once the work before it is done."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def fill(memory: NDArray[np.uint8], buffer: Buffer) -> None:
+    """Copy a buffer's content into its memory, front to back: scattered writes to mapped memory are very slow."""
+    start = 0
+    for part in buffer.content() if buffer.content else ():
+        memory[start : start + part.nbytes] = part.reshape(-1).view(np.uint8)
+        start += part.nbytes

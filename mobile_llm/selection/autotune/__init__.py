@@ -1,0 +1,1 @@
+"""Finds the fastest target by timing."""

@@ -1,0 +1,1 @@
+"""The self-check: no kernel serves a user before it has matched NumPy on this driver."""

@@ -1,0 +1,58 @@
+"""Carries out an order, on the worker's thread. Each function emits pieces and returns the finish reason."""
+
+from dataclasses import replace
+from typing import Any
+
+from mobile_llm.engine.llm import LLM
+from mobile_llm.engine.reply import Piece, Reply
+from mobile_llm.server.protocol import Order
+from mobile_llm.server.worker import Job
+from mobile_llm.text.tool_calls import ToolCall
+
+NO_TOKEN = -1  # of a piece that only delivers what was held back
+
+
+def answer(llm: LLM, order: Order, job: Job) -> str:
+    tools = order.tools
+    if tools.required or (tools.offered and order.schema is not None):
+        return under_schema(llm, order, job, tools.any_call_schema(None if tools.required else order.schema))
+    if order.messages is None:
+        reply = llm.generate(order.prompt, **order.options)
+    else:
+        reply = llm.chat(order.messages, tools=tools.offered or None, schema=order.schema, **order.options)
+    held: list[ToolCall] = []  # where a tool is strict, calls wait until all have been checked
+    with job.begin(reply):
+        for piece in reply:
+            if piece.tool_calls:
+                calls = piece.tool_calls if tools.parallel else piece.tool_calls[:1]
+                held += calls if tools.strict else ()
+                piece = replace(piece, tool_calls=() if tools.strict else calls)
+            job.emit(piece)
+            if reply.tool_calls and not tools.parallel:
+                break
+    if not tools.keep_their_schemas(held):
+        again = replace(order, options=order.options | {"think": None, "stop": None, "ignore_eos": None})
+        return under_schema(llm, again, job, tools.same_calls_schema(held))
+    if held:
+        job.emit(Piece(NO_TOKEN, tool_calls=held))
+    return "tool_calls" if reply.tool_calls and not tools.parallel else finish_reason(reply)
+
+
+def under_schema(llm: LLM, order: Order, job: Job, schema: dict[str, Any]) -> str:
+    """Only the whole JSON tells calls from an answer, so its text is held back."""
+    assert order.messages
+    with job.begin(llm.chat(order.messages, tools=order.tools.offered, schema=schema, **order.options)) as reply:
+        for piece in reply:
+            job.emit(replace(piece, text=""))
+    reason = finish_reason(reply)
+    if reason == "stop" and (calls := order.tools.read_calls(reply.text)):
+        job.emit(Piece(NO_TOKEN, tool_calls=calls))
+        return "tool_calls"
+    if order.schema is not None and not order.tools.required:
+        job.emit(Piece(NO_TOKEN, reply.text))
+    return reason
+
+
+def finish_reason(reply: Reply) -> str:
+    """OpenAI has one word for every reply that was cut short: by max_tokens, the context or the battery."""
+    return str(reply.finish_reason) if reply.finish_reason in ("stop", "tool_calls") else "length"

@@ -1,0 +1,344 @@
+"""The order of paths, what is remembered, and what the user is told, on a mock phone."""
+
+import json
+import re
+import time
+from dataclasses import replace
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support.mock_phone import ADRENO, LARGE, POCL, SMALL, IdleRunner, MockPhone
+
+from mobile_llm import MobileLLMError, disk_cache
+from mobile_llm import graph as ops
+from mobile_llm.cli.main import execute
+from mobile_llm.errors import DeviceError
+from mobile_llm.kernels import families
+from mobile_llm.models.shapes import RandomFile
+from mobile_llm.runtime.gpu_runner import GroupTooLarge
+from mobile_llm.selection import budget, crash_sentinel, last_choice
+from mobile_llm.selection.autotune.timing import Speed
+from mobile_llm.selection.selftest.verdicts import Verdict
+from mobile_llm.selection.targets import Target, group_targets, thread_counts
+
+PASSED = Verdict("passed")
+WRONG_DOT = Verdict("wrong", "gave wrong results in matvec_Q4_0", {"norm": 0.0, "matvec_Q4_0": 50.0})
+HUNG = Verdict("hung", "hung (no answer in 45 s) while being built")
+
+
+@pytest.fixture
+def phone(monkeypatch, tmp_path):
+    return MockPhone(monkeypatch, tmp_path / "findings")
+
+
+def later(monkeypatch, seconds):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now + seconds)
+
+
+def test_a_sound_gpu_is_taken_without_a_word_and_checked_once(phone):
+    info = phone.open().info
+    assert (info.backend, info.vendor, info.gpu, info.kernels) == ("opencl", "adreno", "Adreno 740", "adreno")
+    assert (len(phone.checked), phone.raced, phone.notices) == (1, [], [])
+    assert phone.open().info == info and not phone.checked
+    assert phone.open(context=100).info == info and not phone.checked
+    phone.profiles = [replace(ADRENO, driver="Compiler E031.45.02.01")]
+    assert phone.open().info == info and len(phone.checked) == 1
+
+
+def test_configs_fall_through_in_order(phone):
+    phone.verdict = lambda path: WRONG_DOT if path.on_gpu else PASSED
+    backend = phone.open()
+    assert phone.checked[:-1] == group_targets(ADRENO, "adreno") + group_targets(ADRENO, "generic")
+    assert (backend.info.backend, backend.info.gpu, backend.info.kernels) == ("native", None, "cpu")
+    (notice,) = phone.notices
+    assert "Adreno 740 gave wrong results in matvec_Q4_0" in notice and "\n" not in notice
+    phone.open()
+    assert (phone.notices, phone.checked, phone.looked) == ([notice], [], 0)
+    with pytest.raises(MobileLLMError, match=r"No GPU can be used.*wrong results") as refusal:
+        phone.open(device="gpu")
+    assert not isinstance(refusal.value, DeviceError)
+
+
+def test_a_hang_costs_its_limit_at_most_twice_and_is_forgiven_in_time(phone, monkeypatch):
+    phone.verdict = lambda path: HUNG if path.on_gpu and path.config.dot != "float" else PASSED
+    assert phone.open(device="gpu").config.label == "adreno (float)"
+    assert len(phone.checked) == 2
+    phone.profiles, phone.verdict = [replace(ADRENO, driver="new")], lambda path: HUNG if path.on_gpu else PASSED
+    assert phone.open().info.backend == "native"
+    assert sum(path.on_gpu for path in phone.checked) == 2
+    later(monkeypatch, 8 * disk_cache.DAY)
+    phone.verdict = lambda path: PASSED
+    assert phone.open().info.gpu and not phone.notices
+
+
+def test_a_gpu_lost_once_in_its_check_is_tried_again(phone):
+    phone.verdict = lambda path: Verdict("mishap", "failed") if path.on_gpu else PASSED
+    assert phone.open().info.backend == "native"
+    phone.verdict = lambda path: PASSED
+    assert phone.open().info.gpu and not phone.notices
+
+
+def test_too_wide_a_group_narrows_the_config(phone, monkeypatch):
+    phone.verdict = lambda path: Verdict("too wide", limit=64) if path.config.most_lanes > 64 else PASSED
+    assert max(launch.kernel.lanes for launch in phone.open().program.launches) <= 64
+
+    def build(runner, launches, _):
+        if max(launch.kernel.lanes for launch in launches) > 16:
+            raise GroupTooLarge(16)
+
+    monkeypatch.setattr(IdleRunner, "build", build)
+    backend = phone.open()
+    assert (backend.config.most_lanes, backend.config, phone.notices) == (16, phone.checked[-1].config, [])
+
+
+def test_without_opencl(phone):
+    phone.profiles = []
+    assert phone.open().info.backend == "native"
+    assert "no OpenCL driver works" in phone.notices[0]
+    with pytest.raises(MobileLLMError, match="Install one"):
+        phone.open(device="gpu")
+    phone.clang = False
+    assert phone.open().info.backend == "numpy"
+    assert "NumPy" in phone.notices[0] and "Install clang" in phone.notices[0]
+
+
+def test_forced_families(phone):
+    assert phone.open(kernels="mali").info.kernels == "mali"
+    assert phone.open(kernels="cpu").info.backend == "native"
+    for device, kernels in (("gpu", "cpu"), ("numpy", "mali"), ("cpu", "mali")):
+        with pytest.raises(MobileLLMError, match=f"The {kernels} kernels cannot"):
+            phone.open(device=device, kernels=kernels)
+    phone.profiles = [POCL]
+    for device in ("auto", "cpu"):
+        info = phone.open(device=device, kernels="adreno").info
+        assert (info.backend, info.gpu, info.kernels, phone.notices) == ("opencl", None, "adreno", [])
+    with pytest.raises(MobileLLMError, match="offers no GPU"):
+        phone.open(device="gpu", kernels="adreno")
+
+
+def test_after_a_failure_in_mid_reply(phone):
+    cpu = phone.open(failed=phone.open())
+    assert (cpu.info.backend, cpu.info.reason) == ("native", "the Adreno 740 stopped working")
+    assert len(phone.notices) == 1
+    cpu.overflowed = True
+    numpy = phone.open(failed=cpu)
+    assert numpy.info.backend == "numpy"
+    with pytest.raises(MobileLLMError, match="damaged"):
+        phone.open(failed=numpy)
+    assert phone.open().info.gpu
+
+
+def test_a_gpu_that_was_asked_for_never_gives_way_to_the_cpu(phone):
+    backend, labels = phone.open(device="gpu"), []
+    with pytest.raises(MobileLLMError, match="stopped working"):
+        phone.open(device="gpu", failed=backend)
+    with pytest.raises(MobileLLMError, match="not finite, and nothing can take over"):
+        for _ in range(10):
+            labels.append(backend.config.label)
+            backend.overflowed = True
+            backend = phone.open(device="gpu", failed=backend)
+    assert labels == [path.config.label for path in group_targets(ADRENO, None)]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "on_gpu"),
+    [
+        (Speed(0.002, 0.010), True),
+        (Speed(0.008, 0.020), False),
+        (Speed(0.001, 0.014), True),
+        (Speed(0.001, 0.016), False),
+    ],
+)
+def test_auto_weighs_prefill_and_decode(phone, gpu, on_gpu):
+    phone.speed = lambda path: gpu if path.on_gpu else Speed(0.004, 0.012)
+    info = phone.open(LARGE).info
+    assert bool(info.gpu) == on_gpu and "measured" in info.reason and not phone.notices
+    assert phone.open(LARGE).info == info
+    assert (phone.raced, phone.checked, bool(phone.looked)) == ([], [], on_gpu)
+    last_choice.forget_all()
+    assert phone.open(LARGE).info == info and not phone.raced
+
+
+@pytest.fixture
+def two_axes(monkeypatch):
+    axes = [[{"polling": True}], [{"flush_every": 3}, {"flush_every": 5}]]
+
+    def alternatives(config, *_):
+        return [left for axis in axes if (left := [c for c in axis if replace(config, **c) != config])]
+
+    monkeypatch.setattr(families, "alternatives", alternatives)
+
+
+def test_only_a_checked_and_clearly_faster_config_wins(phone, two_axes):
+    def speed(path):
+        decode = {3: 0.005, 5: 0.008}.get(path.config.flush_every, 0.01)
+        return Speed(0.001, decode * (0.99 if path.config.polling else 1))
+
+    phone.speed, phone.verdict = speed, lambda path: WRONG_DOT if path.config.flush_every == 3 else PASSED
+    for _ in range(2):
+        config = phone.open(LARGE, "gpu").config
+        assert (config.flush_every, config.polling) == (5, False)
+    assert not phone.raced
+
+
+def test_tune_searches_further_and_later_starts_follow(phone, two_axes, tmp_path, capsys):
+    phone.speed = lambda path: Speed(0.001, (0.004 if path.config.dot == "float" else 0.1) if path.on_gpu else 0.02)
+    RandomFile("360M", layers=2).write(tmp_path / "large.gguf")
+    assert not phone.open(LARGE).info.gpu and not any(path.config.polling for path in phone.raced if path.on_gpu)
+    assert execute(["tune", str(tmp_path / "large.gguf")]) == 0
+    assert "(float) kernels on the Adreno 740: about 1000 tokens/s in prefill, 250.0 in" in capsys.readouterr().out
+    assert (phone.open(LARGE).config.dot, phone.raced, phone.checked) == ("float", [], [])
+
+
+def test_a_lucky_timing_does_not_win(phone, two_axes):
+    lucky = iter([0.002])
+    phone.speed = lambda path: Speed(0.001, next(lucky, 0.01) if path.config.polling else 0.01)
+    assert not phone.open(LARGE, "gpu").config.polling
+
+
+def test_a_choice_from_noisy_timings_is_made_again(phone, monkeypatch):
+    phone.speed = lambda path: Speed(0.001, 0.05 if path.on_gpu else 0.02, spread=2)
+    assert not phone.open(LARGE).info.gpu
+    phone.speed = lambda path: Speed(0.001, 0.01 if path.on_gpu else 0.02)
+    later(monkeypatch, 8 * disk_cache.DAY)
+    assert phone.open(LARGE).info.gpu
+    later(monkeypatch, 800 * disk_cache.DAY)
+    assert phone.open(LARGE).info.gpu and not phone.raced
+
+
+@pytest.mark.parametrize(
+    ("khz", "counts"),
+    [
+        ([3, 2, 2, 2, 1, 1, 1, 1], [4, 8]),
+        ([2, 2, 1, 1, 1, 1, 1, 1], [8, 2]),
+        ([0] * 8, [8, 4]),
+        ([0, 0], [2]),
+        ([1], [1]),
+    ],
+)
+def test_thread_counts_follow_the_clusters(phone, khz, counts):
+    phone.khz = khz
+    assert thread_counts() == counts
+
+
+def test_threads_are_tuned_and_follow_the_mask(phone):
+    phone.speed = lambda path: Speed(0.004, 0.06 / path.threads)
+    phone.khz = [1800, 1800]
+    assert phone.open(LARGE, "cpu").runner.target.threads == 2
+    phone.khz = [3000, 2400, 2400, 2400, 1800, 1800]
+    assert phone.open(LARGE, "cpu").runner.target.threads == 6
+    phone.khz = [2400, 1800, 1800]
+    assert (phone.open(LARGE, "cpu").runner.target.threads, phone.raced) == (3, [])
+
+
+@pytest.mark.parametrize(("decode", "backend"), [(0.005, "opencl"), (0.02, "native")])
+def test_the_cpu_takes_the_faster_compiler(phone, decode, backend):
+    phone.profiles, phone.speed = [POCL], lambda path: Speed(0.001, decode if path.profile else 0.01)
+    assert [phone.open(LARGE, "cpu").info.backend for _ in range(2)] == [backend] * 2
+
+
+@pytest.mark.parametrize(("seconds", "chunk", "parts"), [(0.0005, 64, 1), (0.0015, 32, 1), (0.01, 32, 5)])
+def test_a_gpu_gets_short_submissions(phone, seconds, chunk, parts):
+    phone.speed = lambda path: Speed(seconds, 0.01)
+    for _ in range(2):
+        backend = phone.open(LARGE, "gpu")
+        backend.submit([0] * chunk, 1)
+        buckets, started = backend.program.buckets, backend.runner.started
+        assert (backend.chunk, len(started)) == (chunk, parts)
+        assert [launch for part in started for launch in part] == buckets[backend.config.chunk].body + buckets[1].head
+        backend.submit([0], 1)
+        assert len(started) == parts + 1
+
+
+def test_a_damaged_or_unwritable_cache_is_harmless(phone, tmp_path, monkeypatch):
+    info = phone.open(LARGE).info
+    for file in (tmp_path / "findings").iterdir():
+        file.write_bytes(file.read_bytes().replace(b"0", b"1")[:-1])
+    assert phone.open(LARGE).info == info and phone.checked
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(disk_cache, "_folder", lambda: tmp_path / "file" / "findings")
+    assert phone.open(LARGE).info == info
+    assert len(phone.raced) == 2  # the GPU against the CPU, and no search that the next start would repeat
+
+
+def leave_marker(monkeypatch, boot_after=None):
+    """As a kill does, or a reboot."""
+    with monkeypatch.context() as killed:
+        killed.setattr(disk_cache, "forget", lambda _: None)
+        with crash_sentinel.marked(group_targets(ADRENO, None)[0]):
+            pass
+    if boot_after:
+        boot = time.time() + boot_after
+        monkeypatch.setattr(crash_sentinel, "boot_time", lambda: boot)
+        later(monkeypatch, boot_after + 60)
+
+
+def test_a_driver_reboots_the_phone_only_once_until_tune(phone, monkeypatch, tmp_path, capsys):
+    leave_marker(monkeypatch, boot_after=40)
+    for _ in range(2):
+        assert phone.open().info.backend == "native" and not any(path.on_gpu for path in phone.checked)
+        assert "restarted" in phone.notices[0]
+    RandomFile("360M", layers=1, vocabulary=300).write(tmp_path / "small.gguf")
+    assert execute(["tune", str(tmp_path / "small.gguf"), "--json"]) == 0
+    assert "Adreno 740" in json.loads(capsys.readouterr().out)["choice"]["path"]
+    assert phone.open().info.gpu
+
+
+def test_a_kill_does_not_ban_the_gpu(phone, monkeypatch):
+    leave_marker(monkeypatch)
+    assert not crash_sentinel.rebooted(ADRENO)
+    leave_marker(monkeypatch, boot_after=disk_cache.DAY)
+    assert not crash_sentinel.rebooted(ADRENO)
+    leave_marker(monkeypatch, boot_after=disk_cache.DAY)  # a frozen phone may be restarted only hours later
+    assert crash_sentinel.rebooted(ADRENO)
+
+
+def test_ctrl_c_leaves_no_marker(phone, monkeypatch, tmp_path):
+    def interrupt(*_):
+        assert list(tmp_path.glob("findings/marker-*"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(IdleRunner, "allocate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        phone.open()
+    assert not list(tmp_path.glob("findings/marker-*"))
+
+
+@pytest.mark.parametrize("device", ["auto", "gpu", "cpu", "numpy"])
+@pytest.mark.parametrize("context", [60_000, 1_000_000_000])
+def test_a_refusal_names_the_longest_context_that_fits(phone, monkeypatch, device, context):
+    phone.available = budget.HEADROOM + 50_000_000
+    with (
+        monkeypatch.context() as untouched,
+        pytest.raises(MobileLLMError, match=r"50 MB.*\n.*--ignore-memory") as refusal,
+    ):
+        untouched.setattr(Target, "runner", None)
+        phone.open(device=device, context=context)
+    assert not phone.checked
+    size, unit, fitting = re.search(r"needs ([\d.]+) (.B).*\nA context of (\d+)", str(refusal.value)).groups()
+    cache_bytes = 2 * 5 * 64 * 2 * context  # keys and values, heads, their size, a half
+    assert cache_bytes < float(size) * {"MB": 1e6, "GB": 1e9}[unit] < cache_bytes * 1.01 + 30e6
+    assert phone.open(device=device, context=int(fitting)).context == int(fitting)
+    with pytest.raises(MobileLLMError):
+        phone.open(device="cpu" if device == "auto" else device, context=int(fitting) + 64)
+    assert phone.open(device=device, context=60_000, ignore_memory=True).context == 60_000
+
+
+def test_a_gpu_too_small_gives_way_to_a_cpu_that_fits(phone):
+    phone.profiles = [replace(ADRENO, global_bytes=20_000_000)]
+    assert phone.open(LARGE).info.backend == "native"
+    assert "the Adreno 740 has 20 MB" in phone.notices[0]
+    with pytest.raises(MobileLLMError, match="No context would fit"):
+        phone.open(LARGE, "gpu")
+
+
+def test_a_discrete_gpu_needs_no_ram(phone):
+    phone.profiles, phone.available = [replace(ADRENO, platform="NVIDIA CUDA", name="NVIDIA", version="")], 0
+    assert phone.open(LARGE).info.gpu == "NVIDIA"
+
+
+def test_the_cost_of_a_widened_type_is_told(phone):
+    phone.open(ops.Graph(SMALL.hidden, replace(SMALL.head, type=Type.MXFP4, shape=(20000, 960))))
+    (notice,) = phone.notices
+    assert "MXFP4" in notice and "20 MB of memory in place of 10 MB" in notice

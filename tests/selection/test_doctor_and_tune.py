@@ -1,0 +1,83 @@
+"""The two commands, and real timings, on this machine's CPU."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support.programs import need
+from support.tiny_models import write_model
+
+from mobile_llm import disk_cache, models
+from mobile_llm.apps import diagnosis
+from mobile_llm.cli.main import execute
+from mobile_llm.device import driver
+from mobile_llm.device.routes import Route
+from mobile_llm.models.shapes import RandomFile
+from mobile_llm.selection import budget
+from mobile_llm.selection.autotune import timing
+from mobile_llm.selection.targets import cpu_targets
+
+WARM_START = """
+import subprocess, sys
+from mobile_llm import LLM
+
+if sys.argv[2] == "warm":
+    subprocess.Popen = None
+with LLM(sys.argv[1], power="fast") as llm:
+    print(llm.info.backend, "pyopencl" in sys.modules)
+"""
+
+
+@pytest.fixture
+def model(tmp_path):
+    need("clang")
+    return str(write_model(tmp_path / "model.gguf"))
+
+
+def test_doctor_reports_each_kernel_and_nothing_personal(model, monkeypatch, capsys):
+    lost = driver.Attempt(Route("file", f"{Path.home()}/lib/libOpenCL.so"), driver.NOTHING, "libfoo.so not found")
+    monkeypatch.setattr(driver, "survey", lambda progress: [lost])
+    monkeypatch.setattr(diagnosis, "memory_speeds", lambda _: [{"place": "the CPU", "read": 12.34e9}])
+    assert execute(["doctor", model, "--device", "cpu"]) == 0
+    text = capsys.readouterr().out
+    for part in ("file ~/lib/libOpenCL.so: libfoo.so not found", "ok     matvec_F16", "12.3 GB/s", lost.next_step):
+        assert part in text
+    assert execute(["doctor", model, "--device", "cpu", "--json"]) == 0
+    raw = capsys.readouterr().out
+    assert json.loads(raw)["checks"][0]["outcome"] == "passed"
+    assert f"{Path.home()}/" not in text + raw and model not in text + raw
+
+
+def test_tune_says_when_it_could_keep_nothing(model, monkeypatch, capsys):
+    monkeypatch.setattr(disk_cache, "_folder", lambda: Path(model, "findings"))
+    assert execute(["tune", model]) == 1
+    assert "XDG_CACHE_HOME" in capsys.readouterr().err
+
+
+def test_a_warm_start_on_the_cpu_starts_no_child_and_loads_no_opencl(model):
+    def start(kind):
+        return subprocess.run([sys.executable, "-c", WARM_START, model, kind], capture_output=True, text=True).stdout
+
+    if start("first").startswith("opencl"):
+        pytest.skip("this machine has a GPU")
+    assert start("warm") == "native False\n"
+
+
+def test_the_sample_is_a_true_share_of_the_model():
+    graph = models.load(RandomFile("3B", "Q4_K_M", vocabulary=30000)).graph
+    sample, share = timing.sample(graph)
+    nbytes = budget.bytes_of(budget.matrices(sample))
+    assert nbytes == pytest.approx(share * budget.bytes_of(budget.matrices(graph)), rel=0.01)
+    assert timing.SAMPLE_BYTES <= nbytes < 1.5 * timing.SAMPLE_BYTES
+
+
+def test_a_race_times_each_rival_beside_the_holder():
+    need("clang")
+    holder, graph = cpu_targets(None)[0], models.load(RandomFile("360M", layers=1, vocabulary=300)).graph
+    rivals = [replace(holder, threads=1), replace(holder, threads=3)]
+    heats = list(timing.race(holder, rivals, graph, "f16", 0, lambda: None))
+    assert [heat.target for heat in heats] == rivals[:1]  # the deadline has passed
+    assert min(*heats[0].speed, *heats[0].holder) > 0
