@@ -69,9 +69,10 @@ SAMPLING = {
     "top_p": Flag("--top-p", Number(0, 1), "Sample from this much of the probability."),
     "min_p": Flag("--min-p", Number(0, 1), "Drop tokens below this share of the likeliest."),
     "repeat_penalty": Flag("--repeat-penalty", Number(0.01, 100), "Discourage recent tokens; 1 is off."),
+    "repeat_last_n": Flag("--repeat-last-n", Integer(min=0), "How many tokens are recent. Default: 64."),
     "presence_penalty": Flag("--presence-penalty", Number(-2, 2), "Discourage tokens already used."),
     "frequency_penalty": Flag("--frequency-penalty", Number(-2, 2), "Discourage tokens by how often they are used."),
-    "seed": Flag("--seed", Integer(min=0), "Make sampling repeatable."),
+    "seed": Flag("--seed", Integer(min=-1), "Make sampling repeatable; -1 is random."),
     "stop": Flag("--stop", click.STRING, "End the reply before this text. Repeatable.", multiple=True),
     "ignore_eos": Flag("--ignore-eos", click.BOOL, "Go on past the model's end of turn."),
 }
@@ -125,6 +126,8 @@ def read_settings() -> dict[str, Any]:
     path = config_dir() / "config.toml"
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
+        if twice := next((key for key in table if "-" in key and key.replace("-", "_") in table), None):
+            raise ValueError(f"{twice} is set twice, once as {twice.replace('-', '_')}")
         return dict(checked_setting(key, value) for key, value in table.items())
     except FileNotFoundError:
         return {}

@@ -15,10 +15,15 @@ from mobile_llm.errors import MobileLLMError
 @click.option("--host", default="127.0.0.1", help="The address to listen on. Default: this device only.")
 @click.option("--port", type=options.Integer(0, 65535), default=8080, help="Default: 8080; 0 takes any free port.")
 @click.option("--api-key", envvar="MOBILE_LLM_API_KEY", help="The key that clients send. Default: one made and stored.")
+@options.conversation_options
+@options.sampling_options
 @options.engine_options
 @options.wake_lock_option
 def command(model: str | None, host: str, port: int, api_key: str | None, **flags: Any) -> None:
-    """Offer MODEL to apps through OpenAI's API, and to the browser as a chat page."""
+    """Offer MODEL to apps through OpenAI's API, and to the browser as a chat page.
+
+    The system message, thinking and sampling flags are defaults, for requests that do not give their own.
+    """
     from mobile_llm.power.wake_lock import wake_lock
     from mobile_llm.server import access, hosting
 
@@ -35,7 +40,10 @@ def command(model: str | None, host: str, port: int, api_key: str | None, **flag
             terminal.notify(f"Other devices can reach {host}, and the key and the chats travel unencrypted.")
         with wake_lock(flags["wake_lock"], terminal.notify), contextlib.suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            server = hosting.Server(llm, listener, key, host)
+            if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
+                signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+            defaults = options.given(flags, options.SAMPLING | options.CONVERSATION)
+            server = hosting.Server(llm, listener, key, host, **defaults)
             terminal.echo(f"Chat: {server.link}\nAPI:  {server.url}/v1\nKey:  {key}")
             terminal.notify(f"Serving {llm.name} on {llm.info.gpu or 'the CPU'}. Ctrl-C stops it.")
             server.serve_until_stopped()

@@ -14,6 +14,7 @@ import numpy as np
 from mobile_llm.errors import MobileLLMError
 
 MAX_LOGPROBS = 20
+RANDOM_SEED = -1  # as in llama.cpp, and so in the apps that are written for it
 
 
 @dataclass(frozen=True)

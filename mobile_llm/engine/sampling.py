@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from mobile_llm.engine.options import Options
+from mobile_llm.engine.options import RANDOM_SEED, Options
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Floats
 from mobile_llm.runtime.base import Candidates
@@ -42,12 +42,15 @@ class Sampler:
         greedy = options.temperature < GREEDY_BELOW
         self.temperature = 1.0 if greedy else float(options.temperature)
         self.top_k = 1 if greedy else min(options.top_k or vocabulary, vocabulary)
-        self.random = random.Random(None if options.seed is None else str(options.seed))  # an int loses its sign
+        # As a string, since an int loses its sign.
+        self.random = random.Random(None if options.seed in (None, RANDOM_SEED) else str(options.seed))
         self.draw = self.random.random()
 
         self.counted = bool(options.presence_penalty or options.frequency_penalty)
         self.used: set[int] = set()
         self.offsets: Floats | None = None  # [vocabulary]: bias, and the penalties for the reply's own tokens
+        if raised := [token for token in banned if options.logit_bias.get(token, 0) > 0]:
+            raise MobileLLMError(f"logit_bias favours the token {raised[0]}, which this model bans. Leave it out.")
         if options.logit_bias or banned or self.counted:
             self.offsets = np.zeros(vocabulary, np.float32)
             self.offsets[list(options.logit_bias)] = list(options.logit_bias.values())
@@ -64,9 +67,9 @@ class Sampler:
     def choose(self, candidates: Candidates, all_logits: Callable[[], Floats]) -> int:
         """Changes nothing, so it may be asked again after a device's failure."""
         if self.constraint and self.constraint.room >= 0:  # inside a string
-            best = int(candidates.tokens[candidates.logits == candidates.logits.max()].min())
+            best = self._likeliest(candidates, all_logits)
             closing = self.constraint.closing_instead(best, best in self.end_tokens)
-            if closing is not None and not {best, closing} & self.options.logit_bias.keys():
+            if closing is not None and self.options.logit_bias.get(closing, 0) >= 0:
                 return closing
         token = self._from_candidates(candidates)
         return self._from_all(all_logits()) if token is None else token
@@ -86,6 +89,13 @@ class Sampler:
                 self.repeats[self.window.popleft()] -= 1
         if self.constraint and token not in self.end_tokens:
             self.constraint.advance(token)
+
+    def _likeliest(self, candidates: Candidates, all_logits: Callable[[], Floats]) -> int:
+        """After bias and penalties, and whatever the schema allows."""
+        values = self._adjusted(candidates.logits, candidates.tokens)
+        if values.max() >= self._ceiling(candidates.logits.min()):
+            return int(candidates.tokens[values == values.max()].min())
+        return int(self._adjusted(all_logits(), slice(None)).argmax())
 
     def _adjusted(self, logits: Floats, tokens: NDArray[np.int32] | slice) -> Floats:
         if self.repeats is not None:

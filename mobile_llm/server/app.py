@@ -1,10 +1,11 @@
 """The routes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from importlib import resources
+from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -13,15 +14,16 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from mobile_llm.apps import chats
+from mobile_llm.apps.parameters import TEXT, Parameters, check_model
 from mobile_llm.engine import saved
 from mobile_llm.engine.llm import LLM
+from mobile_llm.server import openai
 from mobile_llm.server.body import read_object
 from mobile_llm.server.failures import Failure, invalid, json_response
-from mobile_llm.server.formats import ChatFormat, CompletionFormat, Format
-from mobile_llm.server.handlers import answer
-from mobile_llm.server.protocol import TEXT, Order, Parameters, chat_order, check_model, completion_order
-from mobile_llm.server.streaming import Delivery
-from mobile_llm.server.worker import Job, Worker
+from mobile_llm.server.handlers import complete
+from mobile_llm.server.jobs import Job, Jobs
+from mobile_llm.server.protocol import CompletionRequest, Endpoint, Json
+from mobile_llm.server.streaming import CompletionResponse
 
 PAGE = {  # these hold no secret, and need no key
     "/": ("index.html", "text/html"),
@@ -32,14 +34,13 @@ CHATS_LISTED = 30
 
 
 class App:
-    def __init__(self, llm: LLM, worker: Worker) -> None:
-        self.llm, self.worker = llm, worker
+    def __init__(self, llm: LLM, jobs: Jobs, defaults: Mapping[str, Any]) -> None:
+        self.llm, self.jobs, self.defaults = llm, jobs, defaults
         self.names = [llm.name, llm.path.name, llm.path.stem, str(llm.path)]
         self.card = {"id": llm.name, "object": "model", "created": int(time.time()), "owned_by": "mobile-llm"}
         self.router = Router(
             [
-                Route("/v1/chat/completions", self.chat_completion, methods=["POST"]),
-                Route("/v1/completions", self.completion, methods=["POST"]),
+                *(Route(each.path, partial(self.accept, each), methods=["POST"]) for each in openai.ENDPOINTS),
                 Route("/v1/models", self.models),
                 Route("/v1/models/{name:path}", self.model),
                 Route("/health", self.health),
@@ -56,18 +57,17 @@ class App:
         # Told that it has an app around it, the router raises its 404 and 405, and they get OpenAI's shape.
         await self.router({**scope, "app": self}, receive, send)
 
-    async def chat_completion(self, request: Request) -> Response:
-        return await self.accept(request, chat_order, ChatFormat)
+    async def accept(self, endpoint: Endpoint, http: Request) -> Response:
+        request, jobs = await self.prepare(endpoint, await read_object(http))
+        return CompletionResponse(self.jobs, endpoint.format(self.llm, request, jobs))
 
-    async def completion(self, request: Request) -> Response:
-        return await self.accept(request, completion_order, CompletionFormat)
-
-    async def accept(self, request: Request, read: Callable[..., Order], form: type[Format]) -> Response:
-        order = await run_in_threadpool(read, await read_object(request), self.names)  # it compiles the schemas
+    async def prepare(self, endpoint: Endpoint, body: Json) -> tuple[CompletionRequest, list[Job]]:
+        """The checked request, and a job for each of its choices, ready to be submitted."""
+        read = await run_in_threadpool(endpoint.read, body, self.names)  # it compiles the schemas
+        request = read.with_defaults(self.defaults)
         if refusal := await run_in_threadpool(self.llm.governor.refusal):
             raise Failure(503, refusal.reason, "device_unavailable", retry_after=refusal.retry_after)
-        job = Job(partial(answer, self.llm, order))
-        return Delivery(self.worker, order, form(self.llm, job, order.options.get("logprobs") is not None))
+        return request, [Job(partial(complete, self.llm, request.choice(index))) for index in range(request.choices)]
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self.card]})
@@ -80,13 +80,13 @@ class App:
         llm, readings = self.llm, self.llm.governor.readings()
         return json_response(
             {
-                "status": "busy" if self.worker.running else "idle",
+                "status": "busy" if self.jobs.running else "idle",
                 "paused": llm.governor.paused,
-                "waiting": len(self.worker.waiting),
+                "waiting": self.jobs.waiting,
                 "model": llm.name,
                 "context": llm.context,
                 "device": {"name": llm.info.gpu or "CPU", **asdict(llm.info)},
-                "tokens_per_second": self.worker.speed,
+                "tokens_per_second": self.jobs.speed,
                 "temperature": readings.temperature,
                 "battery": readings.battery_percent,
                 "plugged": readings.plugged,

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from mobile_llm.apps.parameters import ParameterError, UnknownModelError
 from mobile_llm.engine.turns import PromptTooLongError
 from mobile_llm.errors import DeviceError, MobileLLMError
 
@@ -32,6 +33,8 @@ class Failure(MobileLLMError):
             failure = cls(error.status_code, f"{error.detail}. Try POST /v1/chat/completions or GET /v1/models.")
             failure.headers.update(error.headers or {})  # a 405 must say what is allowed
             return failure
+        if isinstance(error, ParameterError):
+            return cls(404 if isinstance(error, UnknownModelError) else 400, str(error), error.code, error.param)
         if isinstance(error, PromptTooLongError):
             return cls(400, str(error), "context_length_exceeded")
         if isinstance(error, MobileLLMError):

@@ -1,25 +1,26 @@
-"""Carries out an order, on the worker's thread. Each function emits pieces and returns the finish reason."""
+"""Runs a request on its job's thread. Each function emits pieces and returns the finish reason."""
 
 from dataclasses import replace
 from typing import Any
 
+from mobile_llm.apps.parameters import NOT_WITH_SCHEMA
 from mobile_llm.engine.llm import LLM
 from mobile_llm.engine.reply import Piece, Reply
-from mobile_llm.server.protocol import Order
-from mobile_llm.server.worker import Job
+from mobile_llm.server.jobs import Job
+from mobile_llm.server.protocol import CompletionRequest
 from mobile_llm.text.tool_calls import ToolCall
 
-NO_TOKEN = -1  # of a piece that only delivers what was held back
+NO_TOKEN = -1  # of a piece that only carries what was held back
 
 
-def answer(llm: LLM, order: Order, job: Job) -> str:
-    tools = order.tools
-    if tools.required or (tools.offered and order.schema is not None):
-        return under_schema(llm, order, job, tools.any_call_schema(None if tools.required else order.schema))
-    if order.messages is None:
-        reply = llm.generate(order.prompt, **order.options)
+def complete(llm: LLM, request: CompletionRequest, job: Job) -> str:
+    tools = request.tools
+    if tools.required or (tools.offered and request.schema is not None):
+        return under_schema(llm, request, job, tools.any_call_schema(None if tools.required else request.schema))
+    if request.messages is None:
+        reply = llm.generate(request.prompt, **request.options)
     else:
-        reply = llm.chat(order.messages, tools=tools.offered or None, schema=order.schema, **order.options)
+        reply = llm.chat(request.messages, tools=tools.offered or None, schema=request.schema, **request.options)
     held: list[ToolCall] = []  # where a tool is strict, calls wait until all have been checked
     with job.begin(reply):
         for piece in reply:
@@ -31,24 +32,27 @@ def answer(llm: LLM, order: Order, job: Job) -> str:
             if reply.tool_calls and not tools.parallel:
                 break
     if not tools.keep_their_schemas(held):
-        again = replace(order, options=order.options | {"think": None, "stop": None, "ignore_eos": None})
+        options = request.options | dict.fromkeys(NOT_WITH_SCHEMA)
+        if "max_tokens" in options:  # it bounds both tries together
+            options["max_tokens"] -= reply.generated_tokens
+        again = replace(request, options=options)
         return under_schema(llm, again, job, tools.same_calls_schema(held))
     if held:
         job.emit(Piece(NO_TOKEN, tool_calls=held))
     return "tool_calls" if reply.tool_calls and not tools.parallel else finish_reason(reply)
 
 
-def under_schema(llm: LLM, order: Order, job: Job, schema: dict[str, Any]) -> str:
+def under_schema(llm: LLM, request: CompletionRequest, job: Job, schema: dict[str, Any]) -> str:
     """Only the whole JSON tells calls from an answer, so its text is held back."""
-    assert order.messages
-    with job.begin(llm.chat(order.messages, tools=order.tools.offered, schema=schema, **order.options)) as reply:
+    assert request.messages
+    with job.begin(llm.chat(request.messages, tools=request.tools.offered, schema=schema, **request.options)) as reply:
         for piece in reply:
             job.emit(replace(piece, text=""))
     reason = finish_reason(reply)
-    if reason == "stop" and (calls := order.tools.read_calls(reply.text)):
+    if reason == "stop" and (calls := request.tools.read_calls(reply.text)):
         job.emit(Piece(NO_TOKEN, tool_calls=calls))
         return "tool_calls"
-    if order.schema is not None and not order.tools.required:
+    if request.schema is not None and not request.tools.required:
         job.emit(Piece(NO_TOKEN, reply.text))
     return reason
 

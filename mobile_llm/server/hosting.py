@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from typing import Any
 from urllib.parse import quote
 
 import uvicorn
@@ -10,7 +11,7 @@ from mobile_llm.engine.llm import LLM
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.server.access import Gate, is_loopback
 from mobile_llm.server.app import PAGE, App
-from mobile_llm.server.worker import Worker
+from mobile_llm.server.jobs import Jobs
 
 GRACE_SECONDS = 2  # for clients to be told of a shutdown
 
@@ -29,14 +30,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, llm: LLM, listener: socket.socket, key: str, host: str) -> None:
-        self.listener, self.worker = listener, Worker()
+    def __init__(self, llm: LLM, listener: socket.socket, key: str, host: str, **defaults: Any) -> None:
+        """`defaults` are the sampling options, `system` and `think` of requests that do not give their own."""
+        self.listener, self.jobs = listener, Jobs()
         address, port = listener.getsockname()[:2]
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.link = f"{self.url}/#key={quote(key, safe='')}"
         config = uvicorn.Config(
-            Gate(App(llm, self.worker), key, host, is_loopback(listener), PAGE),
+            Gate(App(llm, self.jobs, defaults), key, host, is_loopback(listener), PAGE),
             loop="asyncio",
             http="h11",
             ws="none",
@@ -55,9 +57,9 @@ class Server(uvicorn.Server):
         try:
             self.run([self.listener])
         finally:
-            self.worker.stop()
-            self.worker.thread.join()
+            self.jobs.stop()
+            self.jobs.join()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.worker.stop()
+        self.jobs.stop()
         await super().shutdown(sockets)

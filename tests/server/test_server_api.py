@@ -9,7 +9,8 @@ import pytest
 from openai.types import Completion, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
-from support.serving import HI, scripted
+from support.scripted import scripted_llm
+from support.serving import HI, scripted, serving
 
 from mobile_llm.errors import DeviceError
 
@@ -91,6 +92,8 @@ def test_a_stream_has_one_id_then_usage_then_done(says):
         ({"max_tokens": 3, "logit_bias": {str(ord("z")): 100}}, "zzz", "length"),
         ({"n": 1, "store": False, "user": "me", "stop": None, "tools": [], "tool_choice": "none"}, "abcdef", "stop"),
         ({"stop": "", "max_tokens": -1, "extra_body": {"repetition_penalty": 1.0}}, "abcdef", "stop"),
+        ({"stop": ["", "c"], "service_tier": "auto", "extra_body": {"top_k": -1, "repeat_last_n": -1}}, "ab", "stop"),
+        ({"max_completion_tokens": -1, "extra_body": {"n_predict": 4}}, "abcd", "length"),
     ],
 )
 def test_parameters_take_effect(says, parameters, content, reason):
@@ -105,6 +108,45 @@ def test_sampling_matches_the_python_api(says):
     texts = [served.chat(seed=seed, extra_body=extra, **options).choices[0].message.content for seed in (1, 2)]
     assert texts == [served.llm.chat(HI, seed=seed, **options, **extra).read() for seed in (1, 2)]
     assert texts[0] != texts[1]
+
+
+NOISY = {"temperature": 1000, "max_tokens": 12, "logit_bias": dict.fromkeys(map(str, b"abcdefgh"), 100)}
+
+
+def test_a_seed_of_minus_one_is_random(says):
+    served = says("")
+    assert len({served.chat(seed=-1, **NOISY).choices[0].message.content for _ in range(3)}) > 1
+
+
+@pytest.mark.parametrize("seed, seeds", [(7, [7, 8, 9]), (-2, [-2, -3, -4])])
+def test_each_of_n_choices_is_the_reply_of_its_own_seed(says, seed, seeds):
+    served, options = says(""), NOISY | {"extra_body": {"ignore_eos": True}}
+    alone = [served.chat(seed=each, **options).choices[0].message.content for each in seeds]
+    whole = served.chat(seed=seed, n=3, **options)
+    assert [(each.index, each.message.content) for each in whole.choices] == list(enumerate(alone))
+    assert len(set(alone)) == 3 and whole.usage.completion_tokens == 36
+    parts = [chunk.choices[0] for chunk in served.chat(seed=seed, n=3, stream=True, **options)]
+    for index, text in enumerate(alone):
+        own = [part for part in parts if part.index == index]
+        assert "".join(part.delta.content or "" for part in own) == text and own[0].delta.role == "assistant"
+        assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + ["length"]
+
+
+def test_the_servers_defaults_give_way_to_the_request():
+    def text(**body):
+        return served.post(**body).json()["choices"][0]["message"]["content"]
+
+    def plain(**body):
+        return served.request("POST", "/v1/completions", json={"prompt": "Hi"} | body).json()["choices"][0]["text"]
+
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    defaults = {"max_tokens": 20, "stop": ("e",), "system": "Be brief.", "think": True}
+    with serving(scripted_llm(list(letters.encode())), **defaults) as served:
+        assert [text(), text(stop=""), text(stop=[], max_tokens=-1)] == ["abcd", letters[:20], letters]
+        assert [plain(), plain(stop=""), plain(stop="", max_tokens=-1)] == ["abcd", letters[:20], letters]
+        assert text(response_format=json_schema({"const": "e"})) == '"e"'
+        text(messages=[{"role": "developer", "content": "Own."}, *HI])
+        assert ["Be brief." in prompt for prompt in served.llm.prompts] == [True] * 3 + [False] * 3 + [True, False]
 
 
 def test_content_parts_and_a_tool_result_reach_the_prompt(says):
@@ -224,6 +266,13 @@ def test_strict_calls_pass_if_valid_and_are_written_again_if_not(says):
     assert calls_of(served.chat(tools=STRICT)) == [("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"})]
 
 
+def test_max_tokens_bounds_a_call_that_is_written_again(says):
+    served = says(bad := tagged(call("weather", town=3)), call("weather", city="Rome"))
+    limit = len(served.llm.tokenizer.encode(bad, special=True)) + 4
+    completion = served.chat(tools=STRICT, max_tokens=limit)
+    assert (completion.usage.completion_tokens, completion.choices[0].finish_reason) == (limit, "length")
+
+
 def test_tools_and_a_format_give_either(says):
     form = json_schema({"properties": {"name": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "string"}}})
     served = says(call("time"), '{"name": "time"}')
@@ -252,6 +301,13 @@ def test_a_model_that_is_done_with_a_string_does_not_run_on(rest):
     assert json.loads(content) == {"city": "Oslo"}
 
 
+def test_bias_holds_against_the_closing_of_a_string():
+    form = json_schema({"type": "string", "maxLength": 3})
+    with scripted('"') as served:  # its end of turn would close the string, were it still the likeliest token
+        content = served.chat(response_format=form, logit_bias={str(ord("z")): 60}, temperature=0)
+    assert content.choices[0].message.content == '"zzz"'
+
+
 def test_json_object(says):
     content = says('{"a": [1]} Done.').chat(response_format={"type": "json_object"}).choices[0].message.content
     assert content == '{"a": [1]}'
@@ -260,7 +316,10 @@ def test_json_object(says):
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ({"n": 2}, "n can only be 1"),
+        ({"n": 17}, "n cannot be 17"),
+        ({"best_of": 2}, "best_of can only be 1"),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repetition_penalty"),
+        ({"think": True, "reasoning_effort": "none"}, "disagree"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": 10**400}, "temperature"),

@@ -18,7 +18,7 @@ from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors
 from mobile_llm.server import access, body, tools
-from mobile_llm.server.worker import MAX_WAITING, Job
+from mobile_llm.server.jobs import MAX_DECODING, MAX_WAITING, Job
 from mobile_llm.storage import config_dir
 
 ENDLESS = {"ignore_eos": True, "logit_bias": {"65": 100}}
@@ -173,22 +173,22 @@ def test_a_slow_schema_holds_up_nobody_else(served, monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_place_and_the_model(stream):
     with scripted("Hello.", delay=0.01, context=100_000) as served:
-        worker = served.worker
+        jobs = served.jobs
         with served.raw(stream=stream, **ENDLESS):
             assert eventually(lambda: served.llm.prompts)
-            reply = worker.running.replies[0]
-            waiting = [served.raw(stream=stream) for _ in range(MAX_WAITING)]
-            assert eventually(lambda: len(worker.waiting) == MAX_WAITING)
+            reply = jobs.running[0].replies[0]
+            waiting = [served.raw(stream=stream, **ENDLESS) for _ in range(MAX_DECODING - 1 + MAX_WAITING)]
+            assert eventually(lambda: jobs.waiting == MAX_WAITING)
             with pytest.raises(openai.RateLimitError) as caught:
                 served.chat()
             assert int(caught.value.response.headers["retry-after"]) > 0
             assert served.request("GET", "/health").json()["waiting"] == MAX_WAITING
             for connection in waiting:
                 connection.close()
-            assert eventually(lambda: not worker.waiting)
+            assert eventually(lambda: not jobs.waiting)
+        assert eventually(lambda: not jobs.running)
         assert served.chat().choices[0].message.content == "Hello."
         assert reply.finish_reason == "cancelled"
-        assert len(served.llm.prompts) == 2
 
 
 def test_a_client_that_stops_reading_is_dropped(monkeypatch):
@@ -197,23 +197,23 @@ def test_a_client_that_stops_reading_is_dropped(monkeypatch):
         served.server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         with served.raw(stream=True, logprobs=True, top_logprobs=20, **ENDLESS):
             assert eventually(lambda: served.llm.prompts)
-            reply = served.worker.running.replies[0]
+            reply = served.jobs.running[0].replies[0]
             assert served.chat().choices[0].message.content == "Hello."
-            assert reply.finish_reason == "cancelled"
+            assert eventually(lambda: reply.finish_reason == "cancelled")
 
 
 def test_a_shutdown_tells_the_clients():
     with scripted("", delay=0.01, context=100_000) as served, ThreadPoolExecutor() as pool:
         stream = served.chat(stream=True, extra_body=ENDLESS)
-        waiting = pool.submit(served.post)
-        assert eventually(lambda: served.worker.waiting)
+        waiting = pool.submit(served.post, **ENDLESS)
+        assert eventually(lambda: len(served.jobs.running) == 2)
         served.server.should_exit = True
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert waiting.result().status_code == 503
 
 
-def test_twenty_clients_get_their_own_replies_or_429_and_leave_nothing_behind():
+def test_twenty_clients_get_their_own_replies_and_leave_nothing_behind():
     def echo(prompt):
         return re.search(r"client \d+;", prompt)[0] * 4
 
@@ -224,23 +224,20 @@ def test_twenty_clients_get_their_own_replies_or_429_and_leave_nothing_behind():
             with served.raw(missing=number % 2, messages=messages, stream=True):
                 time.sleep(0.02)
             return None
-        try:
-            if number % 2:
-                return served.chat(messages).choices[0].message.content
-            text = ""
-            for chunk in served.chat(messages, stream=True):
-                time.sleep(0.005)
-                text += chunk.choices[0].delta.content or ""
-            return text
-        except openai.RateLimitError:
-            return None
+        if number % 2:
+            return served.chat(messages).choices[0].message.content
+        text = ""
+        for chunk in served.chat(messages, stream=True):
+            time.sleep(0.005)
+            text += chunk.choices[0].delta.content or ""
+        return text
 
     together = threading.Barrier(20)
     with scripted(echo, delay=0.002, speculate=False) as served, ThreadPoolExecutor(20) as pool:
         for _ in range(2):
             texts = {number: text for number, text in enumerate(pool.map(client, range(20))) if text is not None}
             assert texts == {number: f"client {number};" * 4 for number in texts}
-            assert len(texts) >= MAX_WAITING + 1 - 4
+            assert len(texts) == 16
 
         def no_job_is_left():
             gc.collect()

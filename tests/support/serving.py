@@ -17,7 +17,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 class Served:
     def __init__(self, llm, server):
-        self.llm, self.server, self.worker, self.url = llm, server, server.worker, server.url
+        self.llm, self.server, self.jobs, self.url = llm, server, server.jobs, server.url
         self.address = server.listener.getsockname()
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120)
 
@@ -44,9 +44,9 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(llm):
+def serving(llm, **defaults):
     with llm, listen("127.0.0.1", 0) as listener:
-        server = Server(llm, listener, KEY, "127.0.0.1")
+        server = Server(llm, listener, KEY, "127.0.0.1", **defaults)
         served = Served(llm, server)
         thread = threading.Thread(target=server.serve_until_stopped)
         thread.start()
