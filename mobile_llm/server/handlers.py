@@ -32,7 +32,7 @@ def complete(llm: LLM, request: CompletionRequest, job: Job) -> str:
             if reply.tool_calls and not tools.parallel:
                 break
     if not tools.keep_their_schemas(held):
-        options = request.options | dict.fromkeys(NOT_WITH_SCHEMA)
+        options = {name: value for name, value in request.options.items() if name not in NOT_WITH_SCHEMA}
         if "max_tokens" in options:  # it bounds both tries together
             options["max_tokens"] -= reply.generated_tokens
         again = replace(request, options=options)
