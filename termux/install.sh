@@ -4,6 +4,7 @@ set -uo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 log=${XDG_CACHE_HOME:-$HOME/.cache}/mobile-llm/install.log
+pyopencl='pyopencl>=2025.1,<2027' # as in pyproject.toml
 
 # step TITLE COMMAND...
 step() {
@@ -31,7 +32,7 @@ build_pyopencl() {
     # Android's linker does not let an extension borrow the interpreter's symbols. Two compilers at a time fit in a
     # small phone's RAM. Without isolation, the build uses Termux's numpy and does not fetch or compile another.
     LDFLAGS="${LDFLAGS:-} -Wl,--no-as-needed -lpython$version" CMAKE_BUILD_PARALLEL_LEVEL=2 \
-        pip install --no-build-isolation --no-cache-dir pyopencl && python -c 'import pyopencl'
+        pip install --no-build-isolation --no-cache-dir "$pyopencl" && python -c 'import pyopencl'
 }
 
 # A failure leaves advice in no_gpu and the script goes on, since the CPU needs none of this.
@@ -58,6 +59,10 @@ if [ -z "${PREFIX:-}" ] || ! command -v pkg >/dev/null; then
     exit 1
 fi
 trap 'echo "Interrupted. Run this script again to go on." >&2; exit 130' INT
+# With the screen off, Android would let the processor sleep in the middle of a build.
+if termux-wake-lock </dev/null >/dev/null 2>&1; then
+    trap 'termux-wake-unlock </dev/null >/dev/null 2>&1' EXIT
+fi
 { mkdir -p "${log%/*}" && : >"$log"; } 2>/dev/null || log=/dev/null
 mirror_advice="Check the network and free space, or pick another mirror with \`termux-change-repo\`."
 no_gpu=

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ call="${0##*/} $*"
 echo "$call" >>"$HOME/calls"
 case $call in $FAIL) echo "stand-in failure" >&2; exit 7 ;; esac
 case $call in
-"pip install"*pyopencl) echo "$LDFLAGS" >"$HOME/pyopencl" ;;
+"pip install --no-build"*pyopencl*) echo "$LDFLAGS" >"$HOME/pyopencl" ;;
 "pip install /"*) test -f "$2/pyproject.toml" && : >"$HOME/mobile_llm" ;;
 python*version_info*) echo 3.14 ;;
 python*pyopencl) test -e "$HOME/pyopencl" ;;
@@ -84,7 +85,7 @@ def test_a_second_run_builds_nothing_and_keeps_an_edited_shortcut(termux):
     [
         ("pkg*ocl-icd*", "OpenCL loader"),
         ("pip*pytools", "GitHub"),
-        ("pip install*pyopencl", "failed: Building pyopencl"),
+        ("pip install --no-build*", "failed: Building pyopencl"),
         ("python*import pyopencl", "failed: Building pyopencl"),
     ],
 )
@@ -110,6 +111,20 @@ def test_a_needed_step_that_fails_is_named_with_what_to_do(termux, fail, step, a
     assert done.returncode == 1 and "is installed" not in done.stdout
     assert f"This step failed: {step}" in done.stderr and advice in done.stderr
     assert "stand-in failure" in Path(done.stderr.split("is in ")[1].strip()).read_text()
+
+
+@pytest.mark.parametrize("fail", ["", "pkg upgrade*"])
+def test_the_wake_lock_is_held_throughout(termux, fail):
+    for name in ("termux-wake-lock", "termux-wake-unlock"):
+        (termux.bin / name).symlink_to("pkg")
+    termux.run(fail=fail)
+    assert (termux.calls[0], termux.calls[-1]) == ("termux-wake-lock ", "termux-wake-unlock ")
+
+
+def test_pyopencl_is_built_within_the_packages_bounds(termux):
+    termux.run()
+    (wanted,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["gpu"]
+    assert "<" in wanted and any(call.endswith(f" {wanted}") for call in termux.calls)
 
 
 def test_outside_termux_nothing_is_installed(termux):
