@@ -3,8 +3,8 @@ PYTHON ?= python3
 MODEL ?= smollm2-360m
 BIN := .venv/bin
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
-# PoCL needs a linker; where the system has none, one comes from pip.
-EXTRAS := pocl$(shell command -v ld >/dev/null || echo ,linker)
+# The CPU's kernels need clang; where the system has none, one comes from pip.
+EXTRAS := $(shell command -v clang >/dev/null || echo [clang])
 # The standard streams are left to the chat, which may be in a pipe.
 INSTALL := </dev/null >&2 $(BIN)/pip install --quiet --disable-pip-version-check --editable
 
@@ -31,10 +31,10 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing into .venv" >&2
-	@$(INSTALL) ".[$(EXTRAS)]"
+	@$(INSTALL) ".$(EXTRAS)"
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing into .venv, with the test tools" >&2
-	@$(INSTALL) ".[$(EXTRAS),dev]"
+	@$(INSTALL) ".[pocl,dev]"
 	@touch $@ .venv/installed

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import platformdirs
 
 APP = "mobile-llm"
+DRAFT_SUFFIX = ".tmp"
 
 
 def data_dir() -> Path:
@@ -31,7 +32,7 @@ def cache_dir() -> Path:
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A private file that takes the place of `path` once it is whole. Caches need not be `durable`."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=DRAFT_SUFFIX)
     try:
         with os.fdopen(handle, "wb") as file:
             yield file

@@ -5,6 +5,7 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
+from mobile_llm.device import routes
 from mobile_llm.device.driver import load_opencl
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
@@ -18,7 +19,8 @@ def open_queue(profile: Profile, device: Any) -> Any:
     """An in-order `pyopencl.CommandQueue` on a new context (its `.context`), at low priority where there is one."""
     cl = load_opencl()
     try:
-        context = _hinted_context(cl, profile, device) or cl.Context([device])
+        with routes.driver_in_reach():
+            context = _hinted_context(cl, profile, device) or cl.Context([device])
         queue = _low_priority_queue(cl, profile, context, device) or cl.CommandQueue(context, device)
         queue.kept_context = context  # Intel's runtime forgets a context that only a queue holds
         return queue

@@ -1,12 +1,15 @@
 """The processor's instruction sets and cores, from the kernel: PoCL names a newer CPU after an older one."""
 
+import contextlib
 import functools
 import os
 import platform
 from pathlib import Path
 from typing import NamedTuple
 
-CPUINFO = Path("/proc/cpuinfo")
+from mobile_llm.device.android import proc_field
+
+CPUINFO, STATUS = Path("/proc/cpuinfo"), Path("/proc/self/status")
 CORES = Path("/sys/devices/system/cpu")
 
 # The kernel's name for each feature that matters here, and ours.
@@ -41,8 +44,24 @@ def features() -> frozenset[str]:
 
 def usable_cores() -> list[Core]:
     """The cores that this process may use now, fastest first. Android takes the big ones from a background app."""
-    numbers = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return sorted((Core(number, _top_khz(number)) for number in numbers), key=lambda c: (-c.top_khz, c.number))
+    return sorted((Core(n, _top_khz(n)) for n in _allowed()), key=lambda core: (-core.top_khz, core.number))
+
+
+def _allowed() -> set[int]:
+    """The kernels of the 8 Gen 2 and of Unisoc's chips leave idle big cores out of sched_getaffinity's answer.
+
+    The status file has the mask itself, which may also name cores that are switched off or do not exist.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        if allowed := _numbers(proc_field(STATUS, "Cpus_allowed_list")) & _numbers((CORES / "online").read_text()):
+            return allowed
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _numbers(text: str) -> set[int]:
+    """Such as "0-3,7"."""
+    ranges = [part.split("-") for part in text.split(",")]
+    return {number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _top_khz(number: int) -> int:

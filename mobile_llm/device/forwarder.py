@@ -5,18 +5,15 @@ wheels. Once it is loaded, the linker gives it to pyopencl in place of the ICD l
 in another linker namespace, need not be an ICD, and may lack the functions of later OpenCL versions.
 """
 
-import contextlib
 import ctypes
-import hashlib
 import re
 import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from mobile_llm import storage
-from mobile_llm.device import elf
+from mobile_llm import disk_cache
+from mobile_llm.device import toolchain
 
 # Every OpenCL function takes only integers and pointers, so passing on this many words, the most that any has, serves
 # them all with no headers.
@@ -65,33 +62,71 @@ REQUIRED = (
 )
 
 
+class NoCompiler(OSError):
+    """The forwarder cannot be built."""
+
+
 class Forwarder:
     """Making one loads it. That comes before the vendor's library, which may have the same soname, and pyopencl."""
 
     def __init__(self, extension: Path) -> None:
-        libraries, symbols = elf.imports(extension)
-        soname = next((name for name in libraries if name.startswith("libOpenCL")), None)
-        if soname is None:
-            raise OSError("pyopencl is not linked to a shared libOpenCL")
-        self.versions = {name: version for name, version in sorted(symbols.items()) if re.match("cl[A-Z]", name)}
-        self.library = _load(soname, _source(list(self.versions)), _version_script(self.versions))
+        soname, self.versions = imports(extension)
+        if not (cc := compiler()):
+            raise NoCompiler("no C compiler was found")
+        script = _version_script(self.versions)
+        linker_flags = [f"-soname={soname}", *["--version-script=versions"] * bool(script)]
+        flags = ["-x", "c", "-O1", "-nostdlib"]
+        self.library = toolchain.load_library(
+            cc, _source(list(self.versions)), flags, linker_flags, {"versions": script}
+        )
 
     def bind(self, find: Callable[[str], int | None]) -> None:
         """Send each function to the address that `find` gives for its name."""
         targets = {name: find(name) for name in self.versions}
         # A search through a library that links to libOpenCL ends at this one, which would call itself for ever.
-        targets = {name: None if target == address(self.library, name) else target for name, target in targets.items()}
+        targets = {name: None if target == _address(self.library, name) else target for name, target in targets.items()}
         if missing := [name for name in REQUIRED if not targets[name]]:
             raise OSError(f"the library has no {missing[0]}")
         (ctypes.c_void_p * len(targets)).in_dll(self.library, "mobile_llm_targets")[:] = list(targets.values())
 
 
-def address(library: ctypes.CDLL, name: str) -> int | None:
+def _address(library: ctypes.CDLL, name: str) -> int | None:
     return ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value
 
 
 def compiler() -> str | None:
-    return shutil.which("clang") or shutil.which("cc")
+    return toolchain.find_clang() or shutil.which("cc")
+
+
+def imports(extension: Path) -> tuple[str, dict[str, str]]:
+    """The soname of the extension's libOpenCL, and each function that it takes from it with its version, or ""."""
+    status = extension.stat()
+    key = disk_cache.key_of("imports", str(extension), status.st_size, status.st_mtime_ns)
+    if not (found := disk_cache.load(key)):
+        disk_cache.save(key, found := _read_imports(extension))
+    return found[0], found[1]
+
+
+def _read_imports(extension: Path) -> tuple[str, dict[str, str]]:
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        with extension.open("rb") as file:
+            sections: dict[str, Any] = {section["sh_type"]: section for section in ELFFile(file).iter_sections()}
+            needed = [tag.needed for tag in sections["SHT_DYNAMIC"].iter_tags("DT_NEEDED")]
+            needs, numbers = sections.get("SHT_GNU_verneed"), sections.get("SHT_GNU_versym")
+            functions = {}
+            for index, symbol in enumerate(sections["SHT_DYNSYM"].iter_symbols()):
+                if symbol["st_shndx"] == "SHN_UNDEF" and re.match("cl[A-Z]", symbol.name):
+                    version = needs.get_version(numbers.get_symbol(index)["ndx"]) if needs and numbers else None
+                    functions[symbol.name] = version[1].name if version else ""
+    except (ELFError, KeyError) as error:
+        raise OSError(f"{extension.name} is not a shared library") from error
+    for soname in needed:
+        if soname.startswith("libOpenCL"):
+            return soname, dict(sorted(functions.items()))
+    raise OSError("pyopencl is not linked to a shared libOpenCL")
 
 
 def _source(names: list[str]) -> str:
@@ -116,31 +151,3 @@ def _version_script(versions: dict[str, str]) -> str:
         f"{version} {{ {' '.join(f'{name};' for name in versions if versions[name] == version)} }};"
         for version in sorted(set(versions.values()) - {""})
     )
-
-
-def _load(soname: str, source: str, script: str) -> ctypes.CDLL:
-    key = hashlib.sha256(f"{soname}\0{source}\0{script}".encode()).hexdigest()[:24]
-    cached = storage.cache_dir() / "driver" / f"forwarder-{key}.so"
-    with contextlib.suppress(OSError):
-        stored = cached.read_bytes()
-        if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:  # loading a damaged library is a crash, not an error
-            return ctypes.CDLL(str(cached))
-    with tempfile.TemporaryDirectory() as folder:
-        built = _compile(Path(folder), soname, source, script)
-        with contextlib.suppress(OSError), storage.replacing(cached, durable=False) as file:
-            binary = built.read_bytes()
-            file.write(binary + hashlib.sha256(binary).digest())
-        return ctypes.CDLL(str(built))
-
-
-def _compile(folder: Path, soname: str, source: str, script: str) -> Path:
-    if not (cc := compiler()):
-        raise OSError("no C compiler was found")
-    (folder / "forwarder.c").write_text(source)
-    (folder / "versions").write_text(script)
-    command = [cc, "-O1", "-shared", "-fPIC", "-nostdlib", "forwarder.c", "-o", "forwarder.so", f"-Wl,-soname,{soname}"]
-    command += ["-Wl,--version-script,versions"] if script else []
-    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    if done.returncode:
-        raise OSError(f"the C compiler failed: {done.stderr[:300]}")
-    return folder / "forwarder.so"

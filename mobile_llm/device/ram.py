@@ -2,12 +2,23 @@
 
 from pathlib import Path
 
-MEMINFO = Path("/proc/meminfo")
+from mobile_llm.device.android import on_android, proc_field
+
+MEMINFO, STATUS = Path("/proc/meminfo"), Path("/proc/self/status")
+ANDROID_SHARE = 0.4  # of all RAM, which the app on the screen can count on
 
 
 def available_bytes() -> int:
     """What can be had without swapping: free memory, and the caches that the kernel would give up."""
     return _read("MemAvailable", "available")
+
+
+def obtainable_bytes() -> int:
+    """That, or on Android what closing cached apps would free: MemAvailable counts their memory as used."""
+    if not on_android():
+        return available_bytes()
+    held = sum(_field(STATUS, label) or 0 for label in ("RssAnon", "VmSwap"))
+    return max(available_bytes(), int(ANDROID_SHARE * total_bytes()) - held)
 
 
 def total_bytes() -> int:
@@ -16,11 +27,13 @@ def total_bytes() -> int:
 
 def _read(line_label: str, psutil_field: str) -> int:
     """Android lets apps read /proc/meminfo, and only its own build of psutil imports, so psutil is for the rest."""
-    if MEMINFO.exists():
-        for line in MEMINFO.read_text().splitlines():
-            label, _, kibibytes = line.partition(":")
-            if label == line_label:
-                return int(kibibytes.split()[0]) * 1024
+    if (nbytes := _field(MEMINFO, line_label)) is not None:
+        return nbytes
     import psutil
 
     return getattr(psutil.virtual_memory(), psutil_field)
+
+
+def _field(file: Path, label: str) -> int | None:
+    kibibytes = proc_field(file, label)
+    return int(kibibytes.split()[0]) * 1024 if kibibytes else None

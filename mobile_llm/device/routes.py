@@ -3,24 +3,29 @@
 import contextlib
 import ctypes
 import os
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from mobile_llm.device.forwarder import Forwarder, address
+from mobile_llm.device import pocl
+from mobile_llm.device.android import on_android
+from mobile_llm.device.forwarder import Forwarder
 
+SYSTEM_FOLDER = Path("/system/lib64")
 VENDOR_FOLDERS = (Path("/vendor/lib64"), Path("/odm/lib64"))
 LIBRARY_NAMES = ("libOpenCL.so", "libGLES_mali.so", "libOpenCL_adreno.so", "libOpenCL-pixel.so", "libPVROCL.so")
 NAMED_LIBRARY = "MOBILE_LLM_OPENCL"  # a variable that holds the path of a library to try first
 ANDROID_DLEXT_USE_NAMESPACE = 0x200
 
+_driver_needs_path = False  # whether it could be opened only with the vendor's folders on the search path
+
 
 class Route(NamedTuple):
-    # "loader" is the ICD loader that pyopencl was linked to. "sphal" is the linker namespace in which Android itself
-    # opens GPU drivers, with their own copies of the system's libraries. "file" is a plain dlopen.
-    way: str
+    # "loader" is the ICD loader that pyopencl was linked to, and "icd" the same with one driver named to it. "sphal" is
+    # the linker namespace in which Android itself opens GPU drivers, with their own copies of the system's libraries.
+    # "file" is a plain dlopen.
+    way: Literal["loader", "icd", "sphal", "file"]
     library: str = ""
 
     def __str__(self) -> str:
@@ -44,11 +49,6 @@ class DlextInfo(ctypes.Structure):
     )
 
 
-def on_android() -> bool:
-    """Before Python 3.13, sys.platform is "linux" there."""
-    return sys.platform == "android" or hasattr(sys, "getandroidapilevel")
-
-
 def candidates() -> list[Route]:
     """The routes worth trying here, in order."""
     named = os.environ.get(NAMED_LIBRARY)
@@ -59,6 +59,8 @@ def candidates() -> list[Route]:
         # Older versions of Android leave the subfolders out of sphal's search path.
         routes += [Route("sphal", str(file)) for file in files if file.parent not in VENDOR_FOLDERS]
         routes += [Route("file", str(file)) for file in files]
+    if "OCL_ICD_VENDORS" not in os.environ and (runtime := pocl.intel_runtime()):
+        routes.append(Route("icd", str(runtime)))
     return list(dict.fromkeys(routes))
 
 
@@ -67,12 +69,34 @@ def vendor_files() -> list[Path]:
     return [folder / name for name in LIBRARY_NAMES for folder in folders if os.path.exists(folder / name)]
 
 
-def take(route: Route, extension: Path) -> None:
-    """Make a later import of pyopencl, whose extension module is given, call the route's library. OSError if not."""
-    if route != LOADER:
+def is_absent(route: Route) -> bool:
+    """Whether the route only guesses at a library that is not in the vendor's folders."""
+    return route.library in LIBRARY_NAMES and route.library not in [file.name for file in vendor_files()]
+
+
+@contextlib.contextmanager
+def taken(route: Route, extension: Path) -> Iterator[None]:
+    """pyopencl, whose extension module is given, calls the route's library if it is first used inside. Or OSError."""
+    if route.way in ("sphal", "file"):
         forwarder = Forwarder(extension)
-        library = _open_in_sphal(route.library) if route.way == "sphal" else _open_file(route.library)
-        forwarder.bind(_finder(library))
+        handle = _open_in_sphal(route.library) if route.way == "sphal" else _open_file(route.library)
+        with driver_in_reach():
+            forwarder.bind(_finder(handle))
+    # pyopencl's own cache is a database that gives a traceback once it is damaged, and we have no use for it.
+    variables = {"PYOPENCL_NO_CACHE": "1"} | ({"OCL_ICD_VENDORS": route.library} if route.way == "icd" else {})
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def driver_in_reach() -> contextlib.AbstractContextManager[None]:
+    """Around the calls in which a driver opens more of its libraries: the first ones, and builds."""
+    return _vendor_search_path() if _driver_needs_path else contextlib.nullcontext()
 
 
 def _vendor_folders() -> list[Path]:
@@ -81,13 +105,13 @@ def _vendor_folders() -> list[Path]:
     return [*folders, *(chip for folder in folders for chip in sorted(folder.glob("mt[0-9]*")))]
 
 
-def _open_in_sphal(name: str) -> ctypes.CDLL:
+def _open_in_sphal(name: str) -> int:
     """By the call that Android offers for this; failing that by the linker's own, which also gives a reason."""
     with contextlib.suppress(OSError, AttributeError):
         load = ctypes.CDLL("libvndksupport.so").android_load_sphal_library
         load.argtypes, load.restype = (c_char_p, c_int), c_void_p
         if handle := load(os.fsencode(name), os.RTLD_NOW):
-            return ctypes.CDLL(name, handle=handle)
+            return handle
     linker = ctypes.CDLL("libdl.so")
     try:
         find = linker["__loader_android_get_exported_namespace"]
@@ -99,28 +123,48 @@ def _open_in_sphal(name: str) -> ctypes.CDLL:
         raise OSError("the linker has no sphal namespace")
     options = DlextInfo(flags=ANDROID_DLEXT_USE_NAMESPACE, library_namespace=namespace)
     if handle := dlopen(os.fsencode(name), os.RTLD_NOW, ctypes.byref(options)):
-        return ctypes.CDLL(name, handle=handle)
+        return handle
     raise OSError(os.fsdecode(dlerror() or b"the linker gave no reason"))
 
 
-def _open_file(path: str) -> ctypes.CDLL:
-    """Android's linker admits a vendor folder only once it is on the search path, here for this process alone.
+def _open_file(path: str) -> int:
+    global _driver_needs_path
+    try:
+        return ctypes.CDLL(path)._handle
+    except OSError:
+        if not on_android():
+            raise
+    with _vendor_search_path():
+        handle = ctypes.CDLL(path)._handle
+    _driver_needs_path = True
+    return handle
 
-    Termux's own folder goes first, or the vendor's libc++, libz and the like would shadow those that Python needs.
+
+@contextlib.contextmanager
+def _vendor_search_path() -> Iterator[None]:
+    """Android's linker admits a vendor folder only while it is on the search path, here for this process alone.
+
+    Termux's folder is not on it, since the system's libraries would take Termux's liblzma and the like for their own.
+    Nor does the path stay, since Python's modules would then be given the system's.
     """
-    if on_android():
+
+    def search(path: str) -> None:
         with contextlib.suppress(OSError, AttributeError):
-            update = ctypes.CDLL("libdl.so")["__loader_android_update_LD_LIBRARY_PATH"]
-            folders = [os.environ.get("LD_LIBRARY_PATH"), Path(sys.base_prefix, "lib"), *_vendor_folders()]
-            update(os.fsencode(":".join(str(folder) for folder in folders if folder)))
-    return ctypes.CDLL(path)
+            ctypes.CDLL("libdl.so")["__loader_android_update_LD_LIBRARY_PATH"](os.fsencode(path))
+
+    search(":".join(map(str, [SYSTEM_FOLDER, *_vendor_folders()])))
+    try:
+        yield
+    finally:
+        search(os.environ.get("LD_LIBRARY_PATH", ""))
 
 
-def _finder(library: ctypes.CDLL) -> Callable[[str], int | None]:
-    """Older Pixels export no OpenCL function: they are switched on, and then hand out each by name."""
-    if hasattr(library, "enableOpenCL"):
-        library.enableOpenCL()
-    if not hasattr(library, "loadOpenCLPointer"):
-        return lambda name: address(library, name)
-    library.loadOpenCLPointer.restype = c_void_p
-    return lambda name: library.loadOpenCLPointer(name.encode()) or address(library, name)
+def _finder(handle: int) -> Callable[[str], int | None]:
+    """By dlsym, since some releases of Python 3.13 and 3.14 ignore the handle that is given to `ctypes.CDLL`."""
+    dlsym = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)(("dlsym", ctypes.CDLL(None)))
+    # Older Pixels export no OpenCL function: they are switched on, and then hand out each by name.
+    if enable := dlsym(handle, b"enableOpenCL"):
+        ctypes.CFUNCTYPE(None)(enable)()
+    pointer = dlsym(handle, b"loadOpenCLPointer")
+    ask = ctypes.CFUNCTYPE(c_void_p, c_char_p)(pointer) if pointer else lambda _: None
+    return lambda name: ask(name.encode()) or dlsym(handle, name.encode())

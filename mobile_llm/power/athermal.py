@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from mobile_llm.power.child import Child
+from mobile_llm.device.child import Child, ChildFailed
 from mobile_llm.power.readings import STATUS_NAMES, Readings, SensorError, Source, within
 
 # By full path: Termux may have a libandroid.so of its own, with no AThermal.
@@ -28,12 +28,12 @@ class AThermal(Source):
     def read(self) -> Readings:
         try:
             return self.ask()
-        except (SensorError, OSError):
+        except (SensorError, ChildFailed):
             self.child.stop()
             self.system_first = not self.system_first  # phones differ in which search order loads the library
         try:
             return self.ask()
-        except (SensorError, OSError):
+        except (SensorError, ChildFailed):
             self.child.stop()
             raise
 
@@ -43,8 +43,9 @@ class AThermal(Source):
             env.pop("LD_PRELOAD", None)
             env["LD_LIBRARY_PATH"] = f"{os.path.dirname(self.library)}:{sys.base_prefix}/lib"
         self.child.start([sys.executable, "-I", "-S", HELPER, self.library, str(self.timeout)], env)
+        self.child.send(b"\n")
         try:
-            answer = json.loads(self.child.ask(self.timeout, request=b"\n", until=b"}\n"))
+            answer = json.loads(self.child.read_until(b"}\n", self.timeout))
         except ValueError:
             raise SensorError("the helper process gave no answer") from None
         if "error" in answer:

@@ -6,8 +6,8 @@ import os
 import shutil
 import sys
 
-from mobile_llm.power.child import TIMEOUT, Child, leashed
-from mobile_llm.power.readings import Readings, SensorError, Source, within
+from mobile_llm.device.child import Child, leashed
+from mobile_llm.power.readings import TIMEOUT, Readings, SensorError, Source, within
 
 
 class TermuxBattery(Source):
@@ -27,7 +27,7 @@ class TermuxBattery(Source):
     def read(self) -> Readings:
         try:
             self.child.start(leashed([self.name]))
-            return parse_status(self.child.ask(self.timeout, until=b"}\n"))
+            return parse_status(self.child.read_until(b"}\n", self.timeout))
         finally:
             self.child.stop()
 

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mobile_llm.device.android import on_android
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.policy import Limits, Policy
 from mobile_llm.power.readings import Readings
-from mobile_llm.power.sensors import Sensors, on_android
+from mobile_llm.power.sensors import Sensors
 
 LOOK_SECONDS = 0.5  # between looks at the readings while waiting
 NOTICE_SECONDS = 600.0  # without pacing, after which its return is announced again
@@ -24,6 +25,7 @@ class Governor:
     """One for each loaded model. Making it starts the first reading, so make it before loading the weights.
 
     `begin` and `pace` are for the generating thread. `readings` and `refusal` may be called from any.
+    `clock` goes on through a freeze, since the phone cools meanwhile; the seconds of work come from `running_time`.
     """
 
     def __init__(
@@ -126,4 +128,4 @@ class Governor:
     def sleep(self, seconds: float, cancel: threading.Event) -> None:
         start = self.clock()
         cancel.wait(seconds)
-        self.rested_seconds += self.clock() - start
+        self.rested_seconds += min(self.clock() - start, seconds + LOOK_SECONDS)  # any more was a freeze

@@ -6,6 +6,7 @@ from typing import Any
 
 STATUS_NAMES = ("none", "light", "moderate", "severe", "critical", "emergency", "shutdown")
 MODERATE, SEVERE = 2, 3
+TIMEOUT = 10.0  # seconds for a source's command
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Background reading of every source. A read starts only when somebody asks, so an idle program polls nothing."""
 
 import math
-import os
-import sys
 import threading
 import time
 import weakref
@@ -10,20 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mobile_llm.device.android import on_android
 from mobile_llm.power.athermal import AThermal
 from mobile_llm.power.battery import LaptopBattery, TermuxBattery
-from mobile_llm.power.child import TIMEOUT
-from mobile_llm.power.readings import Readings, SensorError, Source, merge
+from mobile_llm.power.readings import TIMEOUT, Readings, SensorError, Source, merge
 from mobile_llm.power.zones import ThermalZones
 
 FIRST_WAIT = 1.0  # seconds from the start of a source's first read, during which a reply waits for it
 QUICK = 0.25  # later on, only a source that answers within this is waited for
 LONGEST_PERIOD = 30.0
 LONGEST_RETRY = 600.0
-
-
-def on_android() -> bool:
-    return sys.platform == "android" or "TERMUX_VERSION" in os.environ
 
 
 def all_sources() -> list[Source]:

@@ -2,15 +2,17 @@
 
 import contextlib
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 
-from mobile_llm.power.child import Child, shell
-from mobile_llm.power.readings import SensorError
+from mobile_llm.device.child import Child, ChildFailed, shell
 
 TIMEOUT = 15.0  # the commands can take 10 s
+LOOK_SECONDS = 1.0  # between looks at the shell that holds the lock
 
 # The shell lets go when its input closes, so the lock is released even if we are killed.
-HOLD = "trap '' PIPE; termux-wake-lock >&2 </dev/null || exit; echo held; read -r _; termux-wake-unlock >&2"
+HOLD = """trap '' PIPE; exec 2>/dev/null; termux-wake-lock >&2 </dev/null || exit
+echo held; read -r _; termux-wake-unlock >&2"""
 
 
 @contextlib.contextmanager
@@ -22,15 +24,36 @@ def wake_lock(wanted: bool | None, notify: Callable[[str], None]) -> Iterator[No
     if not wanted:
         yield
         return
-    child = Child()
+    holder, ending = Child(), threading.Event()
+    keeper = threading.Thread(target=_keep, args=[holder, ending], name="wake-lock", daemon=True)
     try:
-        child.start(shell(HOLD))
         try:
-            if child.ask(TIMEOUT, until=b"\n") != b"held\n":
-                raise SensorError("it failed")
-        except SensorError as error:
-            child.stop(grace=0)
-            notify(f"termux-wake-lock: {error}. The phone may sleep when its screen is off.")
+            _take(holder)
+        except ChildFailed as error:
+            holder.stop(grace=0)
+            notify(f"termux-wake-lock {error}. The phone may sleep when its screen is off.")
+        else:
+            keeper.start()
         yield
     finally:
-        child.stop(grace=TIMEOUT)
+        ending.set()
+        if keeper.ident:
+            keeper.join()
+        if holder.stop(grace=TIMEOUT) != 0 and keeper.ident:  # the shell did not live to let go
+            with contextlib.suppress(ChildFailed):
+                holder.start(["termux-wake-unlock"])
+                holder.stop(grace=TIMEOUT)
+
+
+def _take(holder: Child) -> None:
+    holder.start(shell(HOLD))
+    if holder.read_until(b"\n", TIMEOUT) != b"held\n":
+        raise ChildFailed("failed")
+
+
+def _keep(holder: Child, ending: threading.Event) -> None:
+    """Android kills idle children too. Another shell takes the place of one that it has killed."""
+    with contextlib.suppress(ChildFailed):
+        while not ending.wait(LOOK_SECONDS):
+            if holder.process and holder.process.poll() is not None:
+                _take(holder)

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mobile_llm.device import clock
 from mobile_llm.errors import DeviceError
 
 Result = TypeVar("Result")
 Job = tuple[Callable[[], Any], queue.SimpleQueue[Any]]  # a call, and where its result or error goes
-SLICE_SECONDS = 1.0  # counted one by one, so that the time for which Android freezes a process is just one
-SLICES = 120
+LIMIT_SECONDS = 120.0
 
 
 class Watch:
@@ -28,16 +28,16 @@ class Watch:
         if not self.hung:
             outcomes: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
             self._jobs.put((blocking, outcomes))
-            for _ in range(SLICES):
+            for timeout in clock.timeouts(LIMIT_SECONDS):
                 try:
-                    outcome = outcomes.get(timeout=SLICE_SECONDS)
+                    outcome = outcomes.get(timeout=timeout)
                 except queue.Empty:
                     continue
                 if isinstance(outcome, Exception):
                     raise outcome
                 return outcome
             self.hung = True
-        raise DeviceError(f"it gave no answer in {SLICES * SLICE_SECONDS:.0f} s")
+        raise DeviceError(f"it gave no answer in {LIMIT_SECONDS:.0f} s")
 
 
 def _serve(jobs: queue.SimpleQueue[Job | None]) -> None:

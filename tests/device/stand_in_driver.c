@@ -45,7 +45,7 @@ word clGetPlatformIDs(WORDS) {
     raise(SIGSEGV);
 #endif
     /* The tests hide the runtime from the ICD loader with this variable. */
-    setenv("POCL_DEVICES", "pthread", 1), setenv("OCL_ICD_VENDORS", POCL, 1);
+    setenv("OCL_ICD_VENDORS", DRIVER, 1);
     runtime = dlopen(RUNTIME, RTLD_NOW);
     word status = REAL(b ? 1 : 0, b, c);
     if (c) *(unsigned *)c = 1;

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 struct dlextinfo {
@@ -26,4 +27,8 @@ void *android_dlopen_ext(const char *name, int flags, const struct dlextinfo *in
     return info->flags == 0x200 && info->library_namespace == &sphal ? android_load_sphal_library(name, flags) : NULL;
 }
 
-void __loader_android_update_LD_LIBRARY_PATH(const char *path) { printf("path %s\n", path), fflush(stdout); }
+/* What a driver needs from a vendor's folder is found only once the path has been changed. */
+void __loader_android_update_LD_LIBRARY_PATH(const char *path) {
+    if (getenv("ON_VENDOR_PATH")) dlopen(getenv("ON_VENDOR_PATH"), RTLD_NOW);
+    printf("path %s\n", path), fflush(stdout);
+}

@@ -1,7 +1,9 @@
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -69,7 +71,38 @@ def test_an_exit_is_a_crash():
 def test_an_exception_comes_with_its_traceback():
     with pytest.raises(child.ChildRaised, match="ValueError: invalid literal") as caught:
         child.run(int, "x", limit=PATIENT)
-    assert "Traceback" in caught.value.output
+    assert "Traceback" in caught.value.output and caught.value.kind is ValueError
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP, signal.SIGTERM, signal.SIGINT])
+def test_a_kill_is_an_interruption(number):
+    with pytest.raises(child.ChildInterrupted, match=number.name):
+        child.run(signal.raise_signal, number, limit=PATIENT)
+
+
+def test_no_room_on_the_disk_is_needed(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/full")
+    assert child.run(int, "7", limit=PATIENT) == 7
+
+
+@pytest.mark.parametrize(
+    "frozen", ["parent child", *(pytest.param(one, marks=pytest.mark.slow) for one in ("parent", "child"))]
+)
+def test_a_freeze_longer_than_the_limit_is_no_hang(frozen):
+    script = """if True:
+        from mobile_llm.device import child
+        helper = child.Child()
+        helper.start(child.shell("echo $$; sleep 0.3; sleep 0.1; echo done"))
+        print(int(helper.read_until(b"\\n", 60)), flush=True)
+        print(helper.read_until(b"\\n", 1.5).decode(), end="")"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        pids = {"parent": parent.pid, "child": int(parent.stdout.readline())}
+        for number in (signal.SIGSTOP, signal.SIGCONT):
+            time.sleep(0.05 if number == signal.SIGSTOP else 1.7)
+            for name in frozen.split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pids[name], number)
+        assert parent.stdout.read() == b"done\n"
 
 
 def test_silence_is_a_hang():

@@ -35,6 +35,28 @@ def test_cores_are_those_of_the_affinity_mask_fastest_first(tmp_path, monkeypatc
     assert cpu.usable_cores() == [(4, 2400000), (0, 1800000), (1, 1800000), (5, 0)]
 
 
+def test_idle_big_cores_that_the_system_call_hides_are_usable(tmp_path, monkeypatch):
+    (tmp_path / "online").write_text("0-5,7\n")
+    (tmp_path / "status").write_text("Cpus_allowed:\tfffd\nCpus_allowed_list:\t0,2-15\n")
+    monkeypatch.setattr(cpu, "CORES", tmp_path)
+    monkeypatch.setattr(cpu, "STATUS", tmp_path / "status")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 2, 3}, raising=False)
+    assert [core.number for core in cpu.usable_cores()] == [0, 2, 3, 4, 5, 7]
+
+
+@pytest.mark.parametrize(
+    ("android", "available", "held", "obtainable"),
+    [(True, 1000, 100, 3100), (True, 5000, 100, 5000), (True, 1000, 2500, 1000), (False, 1000, 100, 1000)],
+)
+def test_android_frees_memory_for_the_app_on_the_screen(tmp_path, monkeypatch, android, available, held, obtainable):
+    (tmp_path / "meminfo").write_text(f"MemTotal:  8000 kB\nMemAvailable:  {available} kB\n")
+    (tmp_path / "status").write_text(f"RssAnon:\t {held} kB\n")
+    monkeypatch.setattr(ram, "MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(ram, "STATUS", tmp_path / "status")
+    monkeypatch.setattr(ram, "on_android", lambda: android)
+    assert ram.obtainable_bytes() == obtainable * 1024
+
+
 def test_memory_that_can_be_reclaimed_is_available(tmp_path, monkeypatch):
     (tmp_path / "meminfo").write_text("MemTotal:  5557740 kB\nMemFree:  90000 kB\nMemAvailable:  2500000 kB\n")
     monkeypatch.setattr(ram, "MEMINFO", tmp_path / "meminfo")

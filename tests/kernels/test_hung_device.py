@@ -30,7 +30,7 @@ def stopped_backend(polling):
 @pytest.mark.parametrize("waiting", ["wait", "candidates"])
 def test_a_step_that_never_ends_is_an_error_and_the_model_still_closes(polling, waiting, monkeypatch):
     backend, stopper = stopped_backend(polling)
-    monkeypatch.setattr(watch, "SLICE_SECONDS", 0.002)
+    monkeypatch.setattr(watch, "LIMIT_SECONDS", 0.2)
     try:
         with pytest.raises(DeviceError, match="no answer"):
             getattr(backend, waiting)()

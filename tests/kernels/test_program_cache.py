@@ -8,9 +8,10 @@ import pytest
 from support.backends import opencl_device
 from support.programs import need
 
+from mobile_llm import disk_cache
 from mobile_llm.device.context import open_queue
 from mobile_llm.device.driver import load_opencl
-from mobile_llm.kernels import binaries, compilers
+from mobile_llm.kernels import compilers
 
 SOURCE = "kernel void answer(global int *out) { *out = 42; }"
 
@@ -47,7 +48,7 @@ def build(request, tmp_path, monkeypatch):
 
 
 def cached_files():
-    return list(binaries.path_for().parent.iterdir())
+    return list(disk_cache.programs().folder.iterdir())
 
 
 def test_a_second_build_is_loaded_unless_the_driver_changed(build):
@@ -70,7 +71,7 @@ def test_a_damaged_file_is_built_again(build, damage):
 def test_a_binary_that_the_driver_refuses_is_built_again(build):
     build()
     for file in cached_files():
-        binaries.save(file, b"not a program" * 10)
+        disk_cache.programs().write(file.name, [b"not a program" * 10])
     assert [build(), build()] == [True, False]
 
 

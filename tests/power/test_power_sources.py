@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from support.programs import need
 from support.stand_in_sensors import Termux, battery_json, eventually
 
+from mobile_llm.device.child import ChildFailed
 from mobile_llm.power.athermal import HELPER, AThermal
 from mobile_llm.power.battery import LaptopBattery, TermuxBattery, parse_status
 from mobile_llm.power.readings import Readings, SensorError
@@ -90,7 +92,7 @@ def test_the_command_is_read(termux):
 )
 def test_a_broken_command_is_named_and_leaves_no_process(termux, script, problem):
     termux.runs(script)
-    with pytest.raises(SensorError, match=problem):
+    with pytest.raises((SensorError, ChildFailed), match=problem):
         TermuxBattery(timeout=0.5 if "sleep" in script else 20).read()
     assert eventually(lambda: not termux.processes())
 
@@ -204,7 +206,7 @@ def test_one_athermal_helper_serves_many_reads_and_is_replaced_when_it_ends(tmp_
     ],
 )
 def test_athermal_faults_stay_in_the_helper(tmp_path, termux, library, problem):
-    with pytest.raises(SensorError, match=problem):
+    with pytest.raises((SensorError, ChildFailed), match=problem):
         AThermal(libandroid(tmp_path, **library), timeout=0.5 if "pause()" in library.values() else 20).read()
     assert not termux.processes()
 
@@ -238,6 +240,16 @@ def test_the_wake_lock_is_released_after_a_kill(lock_commands):
         parent.kill()
     assert eventually(lambda: not lock_commands.processes())
     assert lock_commands.calls() == ["termux-wake-lock", "termux-wake-unlock"]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_the_wake_lock_is_released_though_its_shell_was_killed(lock_commands, monkeypatch, tmp_path, replaced):
+    monkeypatch.setattr("mobile_llm.power.wake_lock.LOOK_SECONDS", 0.01 if replaced else 60)
+    lock_commands.command("termux-wake-lock", f"echo $PPID >{tmp_path}/holder")
+    with wake_lock(True, pytest.fail):
+        os.kill(int((tmp_path / "holder").read_text()), signal.SIGKILL)
+        assert eventually(lambda: len(lock_commands.calls()) == 1 + replaced)
+    assert lock_commands.calls() == [*["termux-wake-lock"] * (1 + replaced), "termux-wake-unlock"]
 
 
 def test_a_wake_lock_that_fails_is_reported_and_not_released(lock_commands):
