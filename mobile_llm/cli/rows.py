@@ -33,9 +33,9 @@ def painted(row: Row) -> str:
 def cell_width(character: str) -> int:
     if character.isascii():
         return 1
-    from rich.cells import get_character_cell_size
+    from wcwidth import wcwidth
 
-    return 1 if character == "\ufe0f" else get_character_cell_size(character)  # U+FE0F widens a symbol to an emoji
+    return 1 if character == "\ufe0f" else max(wcwidth(character), 0)  # U+FE0F widens a symbol to an emoji
 
 
 def wrap(text: Row, width: int, continued: bool = False) -> list[Row]:
