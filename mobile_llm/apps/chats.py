@@ -1,7 +1,7 @@
 """Saved chats: one readable JSON file each, shared by the terminal and the server's page.
 
-Format 1 is `{"format": 1, "model": NAME, "messages": [{"role": ..., "content": ...}, ...]}`. A message may carry more
-keys, such as "reasoning_content"; they are kept.
+docs/usage.md describes format 1. Keys that are not known here, of the chat or of a message, are kept, so a new optional
+key needs no new format.
 """
 
 import contextlib
@@ -18,12 +18,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mobile_llm.apps import prompt_history
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.storage import data_dir, replacing
 
+Message = dict[str, Any]
 FORMAT = 1
 ID = re.compile(r"\w[\w-]{0,63}")
-DRAFT = re.compile(r"\.\w{8}\.tmp")  # what a kill in the middle of a save leaves
+LEFTOVER = re.compile(r"\.\w{8}\.tmp")  # of a kill in the middle of a save
+COMMAND = re.compile(r"/\w+\s+|/(?=/)")  # what stands before a message's text at the prompt
 ROLES = ("system", "user", "assistant", "tool")
 RESERVE_BYTES = 1 << 20  # of the disk are held back for chats, and given up when it fills
 
@@ -35,14 +38,17 @@ def new_id() -> str:
 @dataclass
 class Chat:
     model: str
-    messages: list[dict[str, Any]] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
     id: str = field(default_factory=new_id)
     revision: str | None = None  # a digest of the file as it was last read or written here
+    settings: dict[str, Any] = field(default_factory=dict)  # under their names in config.toml
+    draft: str = ""  # typed at the terminal's prompt, and not sent
+    other_keys: dict[str, Any] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
         """The start of the first question."""
-        first = next((message["content"] for message in self.messages if message["role"] == "user"), "")
+        first = next((message["content"] for message in self.messages if message["role"] == "user"), self.draft)
         return " ".join(first[:400].split())[:80]
 
 
@@ -67,7 +73,8 @@ def path_of(chat_id: str) -> Path:
 
 
 def encode(chat: Chat) -> bytes:
-    record = {"format": FORMAT, "model": chat.model, "messages": chat.messages}
+    optional = {key: value for key, value in (("settings", chat.settings), ("draft", chat.draft)) if value}
+    record = {"format": FORMAT, "model": chat.model, **optional, **chat.other_keys, "messages": chat.messages}
     # Half a surrogate pair has no UTF-8 form; backslashreplace writes it as JSON's own escape.
     return (json.dumps(record, ensure_ascii=False, indent=1) + "\n").encode(errors="backslashreplace")
 
@@ -127,14 +134,69 @@ def load(chat_id: str) -> Chat:
     version = record.get("format") if isinstance(record, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise MobileLLMError(f"{path} is from a newer release (format {version}). Upgrade mobile-llm.")
-    if version != FORMAT or not well_formed(record.get("model"), record.get("messages")):
-        raise MobileLLMError(f"{path} is not a saved chat. Repair or delete it.")
-    return Chat(record["model"], record["messages"], chat_id, digest(data))
+    if version == FORMAT:
+        del record["format"]
+        chat = Chat(record.pop("model", None), record.pop("messages", None), chat_id, digest(data))
+        chat.settings, chat.draft, chat.other_keys = record.pop("settings", {}), record.pop("draft", ""), record
+        if well_formed(chat.model, chat.messages) and isinstance(chat.settings, dict) and isinstance(chat.draft, str):
+            return chat
+    raise MobileLLMError(f"{path} is not a saved chat. Repair or delete it.")
+
+
+def unsave(chat: Chat) -> None:
+    """Remove the file of a chat that holds nothing any more, unless it was changed from elsewhere."""
+    path = path_of(chat.id)
+    with locked(), contextlib.suppress(FileNotFoundError):
+        if digest(path.read_bytes()) == chat.revision:
+            path.unlink()
+    chat.revision = None
 
 
 def delete(chat_id: str) -> None:
+    """Remove a chat and every copy of its text: in the prompt's history, the model's state and half-written files."""
+    from mobile_llm.engine import saved
+
+    path, typed = path_of(chat_id), set()
     with locked():
-        path_of(chat_id).unlink(missing_ok=True)
+        with contextlib.suppress(MobileLLMError):
+            messages = all_messages(load(chat_id).messages)
+            typed = {f"\n\n{each['content']}" for each in messages if each["role"] != "assistant"}
+
+        def is_ours(entry: prompt_history.Entry) -> bool:
+            """An entry may have no id, or that of the chat that this is a copy of. Attachments precede its text."""
+            text = entry.text[found.end() :] if (found := COMMAND.match(entry.text)) else entry.text
+            endings = (f"\n\n{entry.text}", f"\n\n{text}")
+            return entry.chat_id == chat_id or any(each.endswith(endings) for each in typed)
+
+        path.unlink(missing_ok=True)
+        saved.remove(chat_id)
+        for directory in (data_dir(), folder(), saved.path_of(chat_id).parent):
+            for leftover in directory.glob(".*.tmp"):
+                leftover.unlink(missing_ok=True)
+        prompt_history.remove(is_ours)  # last, since it needs room on the disk
+
+
+def all_messages(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        yield message
+        for branch in message.get("alternatives", []):
+            yield from all_messages(branch)
+
+
+def remember_line(text: str, chat_id: str) -> None:
+    with locked():
+        prompt_history.append(text, chat_id)
+
+
+def remembered_lines() -> list[str]:
+    """The prompt's history, oldest first. What is left of chats whose files have been removed by hand goes now."""
+    from mobile_llm.engine import saved
+
+    with locked():
+        gone = {entry.chat_id for entry in prompt_history.entries()} - {"", *(each.stem for each in folder().iterdir())}
+        for chat_id in gone:
+            saved.remove(chat_id)
+        return [entry.text for entry in prompt_history.remove(lambda entry: entry.chat_id in gone)]
 
 
 def recent(limit: int | None = 20, offset: int = 0) -> list[Summary]:
@@ -145,7 +207,7 @@ def recent(limit: int | None = 20, offset: int = 0) -> list[Summary]:
             with contextlib.suppress(OSError):  # deleted meanwhile
                 if entry.name.endswith(".json") and ID.fullmatch(entry.name[:-5]):
                     found.append((entry.stat().st_mtime, entry.name[:-5]))
-                elif DRAFT.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > 3600:
+                elif LEFTOVER.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > 3600:
                     os.unlink(entry.path)
     return [summarise(chat_id, updated) for updated, chat_id in sorted(found, reverse=True)[offset:][:limit]]
 
@@ -159,16 +221,18 @@ def summarise(chat_id: str, updated: float) -> Summary:
 
 
 def well_formed(model: object, messages: object) -> bool:
-    return (
-        isinstance(model, str)
-        and isinstance(messages, list)
-        and all(
-            isinstance(each, dict)
-            and each.get("role") in ROLES
-            and isinstance(each.get("content"), str)
-            and isinstance(each.get("reasoning_content", ""), str)
-            for each in messages
-        )
+    return isinstance(model, str) and are_messages(messages)
+
+
+def are_messages(messages: object) -> bool:
+    return isinstance(messages, list) and all(
+        isinstance(each, dict)
+        and each.get("role") in ROLES
+        and isinstance(each.get("content"), str)
+        and isinstance(each.get("reasoning_content", ""), str)
+        and isinstance(branches := each.get("alternatives", []), list)
+        and all(map(are_messages, branches))
+        for each in messages
     )
 
 

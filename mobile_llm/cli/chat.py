@@ -4,14 +4,18 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mobile_llm.apps import chats
-from mobile_llm.cli import inputs, model_menu, options, slash, terminal
+from mobile_llm.cli import chat_settings, inputs, model_menu, options, slash, terminal
 from mobile_llm.cli.conversation import Conversation
+from mobile_llm.cli.signals import Termination
 from mobile_llm.errors import MobileLLMError
+
+if TYPE_CHECKING:
+    from mobile_llm.cli.line_editor import LineEditor
 
 
 @click.command()
@@ -28,15 +32,29 @@ def command(ctx: click.Context, model: str | None, resume: bool, chat_id: str | 
     Each turn is saved. From a pipe, each line is a message or a slash command.
     """
     saved = chats.load(chat_id) if chat_id else latest_chat() if resume else None
+    is_own_model = not model
     model = model or (saved.model if saved else options.read_settings().get("model") or model_menu.pick())
-    with contextlib.closing(Conversation(model, flags)) as talk:
+    settings, ending = chat_settings.from_flags(flags, saved), Termination()
+    with ending.handled(), contextlib.ExitStack() as opened:
+        editor = None
         if terminal.is_interactive():
+            from mobile_llm.cli.line_editor import LineEditor
+
+            editor = LineEditor(slash.COMMANDS)
+            opened.enter_context(editor.holding_keys())
+        try:
+            talk = opened.enter_context(contextlib.closing(Conversation(model, flags, settings, ending)))
+        except MobileLLMError as error:
+            if saved and is_own_model:
+                raise MobileLLMError(f"{error}\nOr name a model: mobile-llm chat MODEL --id {saved.id}") from None
+            raise
+        if editor:
             talk.view.note(f"{talk.llm.name} on {talk.llm.info.gpu or 'the CPU'} · /help")
         if saved:
-            talk.resume(saved)
+            talk.resume(saved, settings)
             if options.on_command_line(ctx, "system"):
                 talk.set_system(flags["system"])
-        return at_terminal(talk) if terminal.is_interactive() else from_pipe(talk)
+        return at_terminal(talk, editor) if editor else from_pipe(talk)
 
 
 def latest_chat() -> chats.Chat:
@@ -71,16 +89,25 @@ def from_pipe(talk: Conversation) -> int:
     return int(failed)
 
 
-def at_terminal(talk: Conversation) -> int:
-    from mobile_llm.cli.line_editor import LineEditor
+def at_terminal(talk: Conversation, editor: "LineEditor") -> int:
+    talk.between_tokens = editor.collect_keys
+    try:
+        return read_and_answer(talk, editor)
+    finally:
+        if unread := editor.unread_text():
+            talk.keep_draft(unread)
 
-    editor = LineEditor(slash.COMMANDS)
+
+def read_and_answer(talk: Conversation, editor: "LineEditor") -> int:
+    def keep_draft(text: str) -> None:
+        talk.keep_draft("" if slash.COMMAND.fullmatch(text.strip()) or text.strip() in ("", "/") else text)
+
     warned = False
     while True:
         try:
-            draft, editing, talk.draft, talk.editing = talk.draft, talk.editing, "", False
+            prefill, editing, talk.prefill, talk.editing = talk.prefill, talk.editing, "", False
             sys.stdout.write("\n")
-            line = editor.read(draft)
+            line = editor.read(prefill, talk.chat.id, keep_draft)
             if line is None:
                 raise slash.Leave
             if line.strip():

@@ -3,17 +3,21 @@
 import contextlib
 import os
 import textwrap
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mobile_llm.apps import chats
-from mobile_llm.cli import options, terminal
+from mobile_llm.apps.turn import CHECKPOINT_SECONDS, UNFINISHED, Turn, last_question
+from mobile_llm.cli import chat_settings, options, terminal
 from mobile_llm.cli.reply_view import ENDINGS, ReplyView, ctrl_c_cancels
+from mobile_llm.cli.signals import Termination
+from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
+    from mobile_llm.engine.llm import LLM
     from mobile_llm.engine.reply import Reply
 
-Message = dict[str, Any]
 RECAP_CHARACTERS = 600
 # The KV state is large. It is written when this much would have to be read again after a kill, and on leaving.
 STATE_TOKENS, STATE_SHARE = 256, 1 / 8
@@ -26,13 +30,17 @@ def lasting_name(model: str) -> str:
 
 
 class Conversation:
-    def __init__(self, model: str, flags: Mapping[str, Any]) -> None:
-        self.flags = flags
+    def __init__(self, model: str, flags: Mapping[str, Any], settings: dict[str, Any], ending: Termination) -> None:
+        self.flags, self.ending = flags, ending
         self.view = ReplyView(markdown=True)
-        self.llm = options.open_llm(model, flags, self.view.note)
-        self.chat = chats.Chat(lasting_name(model))
+        self.llm = self.open_llm(model, settings)
+        self.chat = chats.Chat(lasting_name(model), settings=settings)
         self.unsaved = False
+        self.between_tokens: Callable[[], None] = lambda: None
         self.begin(flags.get("system"))
+
+    def open_llm(self, model: str, settings: Mapping[str, Any]) -> "LLM":
+        return options.open_llm(model, {**self.flags, **settings}, self.view.note)
 
     @property
     def system(self) -> str | None:
@@ -40,35 +48,50 @@ class Conversation:
         return first[0]["content"] if first and first[0]["role"] == "system" else None
 
     def begin(self, system: str | None) -> None:
-        self.enter(chats.Chat(self.chat.model, [{"role": "system", "content": system}] if system else []))
+        messages = [{"role": "system", "content": system}] if system else []
+        self.enter(chats.Chat(self.chat.model, messages, settings=self.chat.settings))
 
     def enter(self, chat: chats.Chat) -> None:
         self.chat = chat
         self.attachments: list[str] = []
-        self.unanswered: str | None = None  # a question that was refused or stopped, for /retry and /edit
-        self.draft = ""  # what the next prompt starts with
+        self.refused: Turn | None = None  # for /retry and /edit
+        self.prefill = chat.draft  # what the next prompt starts with
         self.editing = False
         self.listed: list[str] = []  # the ids behind the numbers that /chats has just shown
         self.last: Reply | None = None
         self.tokens_since_state = 0
 
-    def resume(self, chat: chats.Chat) -> None:
+    def open(self, chat: chats.Chat) -> None:
+        """Go on from a saved chat, with its own model and settings if they load."""
+        settings = chat_settings.from_flags(self.flags) | chat_settings.stored_in(chat)
+        engines = [options.given({**self.flags, **each}, options.ENGINE) for each in (settings, self.chat.settings)]
+        if chat.model == self.chat.model and engines[0] == engines[1]:
+            return self.resume(chat, settings)
+        try:
+            self.switch_model(chat.model, settings)
+        except MobileLLMError as error:
+            self.view.note(f"{error}\nGoing on with {self.llm.name}.")
+            if engines[0] != engines[1]:
+                self.switch_model(self.chat.model, settings)
+        self.resume(chat, settings)
+
+    def resume(self, chat: chats.Chat, settings: dict[str, Any]) -> None:
         """Go on from a saved chat, with the model that is loaded."""
-        chat.model = self.chat.model
+        chat.model, chat.settings = self.chat.model, settings
         self.enter(chat)
         self.llm.load_state(chat.id)
         self.view.note(f"Resumed: {textwrap.shorten(chat.title, 30, placeholder='…')}")
+        last_turn = chat.messages[last_question(chat.messages) :]
         if terminal.is_interactive():
-            for message in chat.messages[self.last_question() :]:
+            for message in last_turn:
                 text = message["content"]
                 text = text if len(text) <= RECAP_CHARACTERS else text[:RECAP_CHARACTERS] + "…"
                 self.view.feed(f"> {text}" if message["role"] == "user" else text)
                 self.view.end()
-
-    def last_question(self) -> int:
-        """The index of the user's last message, or past the end."""
-        messages = self.chat.messages
-        return next((i for i in reversed(range(len(messages))) if messages[i]["role"] == "user"), len(messages))
+        if len(last_turn) == 1:
+            self.view.note("The last message has no reply yet. /retry answers it.")
+        elif last_turn and last_turn[-1].get("finish_reason") in UNFINISHED:
+            self.view.note("The last reply was not finished. /retry answers again.")
 
     def set_system(self, system: str | None) -> None:
         rest = self.chat.messages[self.system is not None :]
@@ -76,7 +99,7 @@ class Conversation:
         if rest:
             self.save()
 
-    def switch_model(self, model: str) -> None:
+    def switch_model(self, model: str, settings: dict[str, Any]) -> None:
         """Two models seldom fit together, so the old one is closed first, and opened again if the new one fails."""
         from mobile_llm.engine import supported
 
@@ -84,37 +107,72 @@ class Conversation:
         self.save_state()
         self.llm.close()
         try:
-            self.llm = options.open_llm(model, self.flags, self.view.note)
+            self.llm = self.open_llm(model, settings)
         except BaseException:
-            self.llm = options.open_llm(self.chat.model, self.flags, self.view.note)
+            self.llm = self.open_llm(self.chat.model, self.chat.settings)
             raise
-        self.chat.model, self.last = lasting_name(model), None
+        self.chat.model, self.chat.settings, self.last = lasting_name(model), settings, None
 
     def ask(self, question: str, *, replace: bool = False) -> None:
-        """Take a turn, or take the last one again. The transcript changes only once there is a reply."""
-        history = self.chat.messages
-        if replace and self.unanswered is None:
-            history = history[: self.last_question()]
-        self.unanswered = "\n\n".join([*self.attachments, question])
-        self.attachments = []
-        messages = [*history, {"role": "user", "content": self.unanswered}]
-        think = options.given(self.flags, ["think"])
-        reply = self.llm.chat(messages, drop_old_turns=True, **options.sampling(self.flags), **think)
-        with ctrl_c_cancels(reply):
+        """Take a turn, or take the last one again. The question is on disk before the model sees it."""
+        if replace and self.refused:
+            replace = self.refused.start < len(self.chat.messages)
+        turn = Turn(self.chat.messages, "\n\n".join([*self.attachments, question]), replace=replace)
+        self.attachments, self.refused, self.chat.messages = [], None, turn.transcript()
+        if terminal.is_interactive():
+            self.chat.draft = ""
+        self.save_if_possible()
+        reply = self.start_reply(turn)
+        with ctrl_c_cancels(reply), self.ending.deferred(reply.cancel):
             try:
-                self.view.stream(reply)
+                self.stream(turn, reply)
             finally:
                 # What has been shown is kept, whatever ended it. The status line comes once it is on disk.
-                if reply.text or reply.thinking or reply.finish_reason in ("stop", "length"):
-                    self.chat.messages = [*messages, reply.message]
-                    self.unanswered, self.last = None, reply
+                self.chat.messages, self.last = turn.transcript(reply.message, reply.finish_reason), reply
+                if reply.generated_tokens:
                     self.tokens_since_state += reply.prompt_tokens - reply.cached_tokens + reply.generated_tokens
-                    self.save()
+                self.save()
         if ending := (ENDINGS | {"cancelled": "Stopped."}).get(reply.finish_reason or ""):
             self.view.note(ending)
+        if turn.keeps_earlier(reply.message, reply.finish_reason):
+            self.view.note("The earlier answer stays.")
         self.view.note(self.status(reply))
         if self.tokens_since_state >= max(STATE_TOKENS, self.llm.context_used * STATE_SHARE):
             self.save_state()
+
+    def start_reply(self, turn: Turn) -> "Reply":
+        """A question that is refused leaves the transcript, where it would crowd out the turns before it."""
+        flags = {**self.flags, **self.chat.settings}
+        think = options.given(flags, ["think"])
+        try:
+            return self.llm.chat(turn.prompt, drop_old_turns=True, **options.sampling(flags), **think)
+        except MobileLLMError:
+            self.chat.messages, self.refused = turn.before, turn
+            if terminal.is_interactive():
+                self.keep_draft("")
+            self.save_if_possible()
+            raise
+
+    def stream(self, turn: Turn, reply: "Reply") -> None:
+        due = time.monotonic() + CHECKPOINT_SECONDS
+
+        def after_piece() -> None:
+            nonlocal due
+            self.between_tokens()
+            if time.monotonic() >= due:
+                self.chat.messages = turn.transcript(reply.message)
+                self.save_if_possible()
+                due = time.monotonic() + CHECKPOINT_SECONDS
+
+        self.view.stream(reply, after_piece)
+
+    def keep_draft(self, text: str) -> None:
+        """Store what stands at the prompt, or else a new question that was refused."""
+        if not text and self.refused and self.refused.asked:
+            text = self.refused.question
+        if text != self.chat.draft and not self.is_deleted():
+            self.chat.draft = text
+            self.save_if_possible()
 
     def status(self, reply: "Reply") -> str:
         parts = [f"{rate:.{rate < 100:d}f} tok/s"] if (rate := decode_rate(reply)) else []
@@ -124,13 +182,26 @@ class Conversation:
     def save(self) -> None:
         """Write the transcript. If that fails the turns stay in memory, and the next call writes them all."""
         self.unsaved, chat_id = True, self.chat.id
-        chats.save(self.chat)
-        self.unsaved = False
+        with self.ending.deferred():
+            if self.chat.draft or len(self.chat.messages) > (self.system is not None):
+                chats.save(self.chat)
+            else:
+                chats.unsave(self.chat)
+            self.unsaved = False
         if self.chat.id != chat_id:
             self.view.note(f"This chat was changed elsewhere. Both are kept; this one is now {self.chat.id}.")
 
+    def save_if_possible(self) -> None:
+        """A failure is reported by the save that ends the turn, or the chat."""
+        with contextlib.suppress(MobileLLMError, OSError):
+            self.save()
+
+    def is_deleted(self) -> bool:
+        """From elsewhere. Only a new turn brings such a chat back: a draft or the model's state must not."""
+        return self.chat.revision is not None and not chats.path_of(self.chat.id).exists()
+
     def save_state(self) -> None:
-        if self.tokens_since_state and not self.unsaved:
+        if self.tokens_since_state and not self.unsaved and not self.is_deleted():
             self.llm.save_state(self.chat.id)
             self.tokens_since_state = 0
 
@@ -141,7 +212,7 @@ class Conversation:
         self.save_state()
 
     def close(self) -> None:
-        with contextlib.closing(self.llm):
+        with self.ending.deferred(), contextlib.closing(self.llm):
             self.put_away()
 
 

@@ -1,29 +1,56 @@
 """The prompt on a terminal: editing, history, completion of slash commands and multi-line paste."""
 
+import asyncio
 import contextlib
-import os
-from collections.abc import Iterable, Iterator
+import select
+import sys
+import termios
+from collections.abc import Callable, Iterable, Iterator
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
-from prompt_toolkit.history import FileHistory
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.history import History
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
+from prompt_toolkit.key_binding import KeyBindings, KeyPress, KeyPressEvent
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from mobile_llm.storage import data_dir
+from mobile_llm.apps import chats
+from mobile_llm.apps.turn import CHECKPOINT_SECONDS
+from mobile_llm.cli import terminal
+
+NEWLINES = (Keys.ControlM, Keys.ControlJ)
+PASTE_GAP_SECONDS = 0.05  # the longest pause within a paste
 
 
-class PrivateHistory(FileHistory):
-    def __init__(self) -> None:
-        super().__init__(data_dir() / "history")
+class ChatHistory(History):
+    chat_id = ""
+
+    def load_history_strings(self) -> Iterable[str]:
+        with contextlib.suppress(OSError):
+            yield from reversed(chats.remembered_lines())
 
     def store_string(self, string: str) -> None:
-        with contextlib.suppress(OSError, UnicodeError):  # a full disk must not eat the message
-            data_dir().mkdir(parents=True, exist_ok=True, mode=0o700)
-            os.close(os.open(self.filename, os.O_CREAT | os.O_WRONLY, 0o600))
-            super().store_string(string)
+        with contextlib.suppress(OSError):  # a full disk must not eat the message
+            chats.remember_line(string, self.chat_id)
+
+
+def is_text(press: KeyPress) -> bool:
+    return press.key == Keys.BracketedPaste or not isinstance(press.key, Keys)
+
+
+def as_one_draft(presses: list[KeyPress]) -> list[KeyPress]:
+    """Several lines that came while no prompt was shown are a paste, marked or not: their Enters send nothing."""
+    first_break = next((index for index, press in enumerate(presses) if press.key in NEWLINES), len(presses))
+    if not any(map(is_text, presses[first_break:])):
+        return presses
+    return [
+        KeyPress(Keys.BracketedPaste, press.data) if press.key in (*NEWLINES, Keys.Tab) else press
+        for before, press in zip([None, *presses], presses, strict=False)
+        if not (before and (before.key, press.key) == NEWLINES)  # CRLF
+    ]
 
 
 class SlashCompleter(Completer):
@@ -55,9 +82,10 @@ class LineEditor:
             else:
                 buffer.validate_and_handle()
 
+        self.history = ChatHistory()
         self.session: PromptSession[str] = PromptSession(
             [("bold", "> ")],
-            history=PrivateHistory(),
+            history=self.history,
             key_bindings=keys,
             multiline=True,
             prompt_continuation="  ",
@@ -65,10 +93,71 @@ class LineEditor:
             complete_style=CompleteStyle.READLINE_LIKE,
             complete_while_typing=False,
         )
+        self.input = self.session.input
 
-    def read(self, draft: str = "") -> str | None:
-        """The next message; None at Ctrl-D."""
+    @contextlib.contextmanager
+    def holding_keys(self) -> Iterator[None]:
+        """Between prompts, keys wait unseen and as they came: no line is cut at 4 KiB, and Ctrl-C discards none."""
+        if not terminal.in_foreground():
+            yield
+            return
+        before = termios.tcgetattr(sys.stdin)
+        input_modes, output_modes, control_modes, local_modes, *rest = before
+        local_modes = local_modes & ~(termios.ECHO | termios.ICANON) | termios.NOFLSH
+        held = [input_modes & ~termios.ICRNL, output_modes, control_modes, local_modes, *rest]
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, held)
         try:
-            return self.session.prompt(default=draft)
+            self.mark_pastes(True)
+            yield
+        finally:
+            with contextlib.suppress(termios.error):  # the terminal has been closed
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+            self.mark_pastes(False)
+
+    def mark_pastes(self, marked: bool) -> None:
+        """Bracketed paste, which prompt_toolkit turns off after each prompt."""
+        output = self.session.output
+        with contextlib.suppress(OSError):
+            (output.enable_bracketed_paste if marked else output.disable_bracketed_paste)()
+            output.flush()
+
+    def collect_keys(self, gap: float = 0) -> None:
+        """Take waiting keys for the next prompt. Left in the terminal's small buffer, they would hold up a Ctrl-C."""
+        wait = 0.0
+        while not self.input.closed and select.select([sys.stdin], [], [], wait)[0] and terminal.in_foreground():
+            store_typeahead(self.input, self.input.read_keys())
+            wait = gap
+
+    def waiting_keys(self) -> list[KeyPress]:
+        self.collect_keys(PASTE_GAP_SECONDS)
+        return as_one_draft(get_typeahead(self.input))
+
+    def unread_text(self) -> str:
+        """What has been typed for a prompt that will not come."""
+        text = "".join(press.data for press in self.waiting_keys() if is_text(press))
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def read(self, draft: str, chat_id: str, keep: Callable[[str], None]) -> str | None:
+        """The next message; None at Ctrl-D. `keep` is given the unsent text now and then, and when the prompt ends."""
+        buffer, app = self.session.default_buffer, self.session.app
+
+        async def keep_often() -> None:
+            while True:
+                await asyncio.sleep(CHECKPOINT_SECONDS)
+                keep(buffer.text)
+
+        def begin() -> None:
+            app.create_background_task(keep_often())
+
+        self.history.chat_id = chat_id
+        store_typeahead(self.input, self.waiting_keys())
+        try:
+            return self.session.prompt(default=draft, pre_run=begin)
         except EOFError:
             return None
+        except KeyboardInterrupt:
+            buffer.reset()
+            raise
+        finally:
+            keep(buffer.text)
+            self.mark_pastes(True)

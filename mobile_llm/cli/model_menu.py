@@ -17,7 +17,7 @@ def choices() -> list[Choice]:
     from mobile_llm.device import ram
     from mobile_llm.weights import catalogue, store
 
-    memory = ram.available_bytes()
+    memory = ram.obtainable_bytes()
     stored = {model.name: model.size for model in store.stored()}
     return [Choice(name, size, True) for name, size in stored.items() if catalogue.fits(name, size, memory)] + [
         Choice(entry.name, entry.size, False) for entry in catalogue.fitting(memory) if entry.name not in stored

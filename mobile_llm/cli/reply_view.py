@@ -5,7 +5,7 @@ import signal
 import sys
 import termios
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TextIO
 
 from mobile_llm.cli import terminal
@@ -73,11 +73,12 @@ class ReplyView:
         self.text.end_line()
         self.begin()
 
-    def stream(self, reply: "Reply") -> None:
+    def stream(self, reply: "Reply", after_piece: Callable[[], None] = lambda: None) -> None:
         try:
             with contextlib.closing(reply), keys_hidden():
                 for piece in reply:
                     self.feed(piece.text, piece.thinking)
+                    after_piece()
         finally:
             self.end()
 

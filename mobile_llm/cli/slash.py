@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mobile_llm.apps import chats
+from mobile_llm.apps import chats, turn
 from mobile_llm.cli import inputs, model_menu, terminal
 from mobile_llm.cli.conversation import Conversation, decode_rate
 from mobile_llm.cli.rows import screen_width
@@ -34,9 +34,9 @@ def new(talk: Conversation, argument: str) -> None:
 
 
 def last_question(talk: Conversation) -> str:
-    if talk.unanswered is not None:
-        return talk.unanswered
-    if (index := talk.last_question()) == len(talk.chat.messages):
+    if talk.refused:
+        return talk.refused.question
+    if (index := turn.last_question(talk.chat.messages)) == len(talk.chat.messages):
         raise MobileLLMError("There is no message yet. Type one first.")
     return talk.chat.messages[index]["content"]
 
@@ -50,7 +50,7 @@ def edit(talk: Conversation, argument: str) -> None:
     if argument:
         talk.ask(argument, replace=True)
     elif terminal.is_interactive():
-        talk.draft, talk.editing = question, True
+        talk.prefill, talk.editing = question, True
     else:
         raise MobileLLMError("Give the new message too: /edit TEXT")
 
@@ -80,7 +80,7 @@ def file(talk: Conversation, argument: str) -> None:
 
 def model(talk: Conversation, argument: str) -> None:
     if argument:
-        talk.switch_model(argument)
+        talk.switch_model(argument, talk.chat.settings)
     else:
         model_menu.show(model_menu.choices(), numbered=False)
     talk.view.note(f"Model: {talk.llm.name}")
@@ -125,13 +125,7 @@ def list_chats(talk: Conversation) -> None:
 
 def open_chat(talk: Conversation, chat_id: str) -> None:
     talk.put_away()
-    chat = chats.load(chat_id)
-    if chat.model != talk.chat.model:
-        try:
-            talk.switch_model(chat.model)
-        except MobileLLMError as error:
-            talk.view.note(f"{error}\nGoing on with {talk.llm.name}.")
-    talk.resume(chat)
+    talk.open(chats.load(chat_id))
 
 
 def stats(talk: Conversation, argument: str) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from mobile_llm.apps import chats
-from mobile_llm.cli import options
+from mobile_llm.cli import options, slash
 from mobile_llm.device import ram
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.storage import config_dir
 from mobile_llm.weights import catalogue
 
 pytest_plugins = ["support.commands"]
@@ -131,25 +132,14 @@ def test_editing_a_message_that_did_not_fit_keeps_the_turn_before_it(command):
 
 
 def test_ctrl_c_stops_the_reply_and_keeps_the_chat(command):
-    def install(llm):
-        pace = llm.governor.pace
-
-        def pace_and_interrupt(tokens, seconds, cancel):
-            if len(llm.prompts) == 1 and llm.context_used > 40 and not cancel.is_set():
-                signal.raise_signal(signal.SIGINT)
-                assert cancel.wait(5)
-            pace(tokens, seconds, cancel)
-
-        llm.governor.pace = pace_and_interrupt
-
-    command.replies, command.on_open = ["long " * 100, "fine"], install
+    command.replies, command.on_open = ["long " * 100, "fine"], stopping(1)
     status, out, err = command(*CHAT, stdin="a\nb")
     [[_, partial, *rest]] = saved()
     assert status == 0 and "Stopped." in err
     assert 0 < len(partial) < 100 and out == f"{partial}\nfine\n" and rest == ["b", "fine"]
 
 
-@pytest.mark.parametrize("full_turns, transcript", [({2}, "a r1 b r2 c r3"), ({2, 3}, "a r1")])
+@pytest.mark.parametrize("full_turns, transcript", [({2}, "a r1 b r2 c r3"), ({2, 3}, "a r1 b")])
 def test_a_full_disk_is_reported_and_made_up_for(command, monkeypatch, full_turns, transcript):
     def fsync(_):
         if len(command.llm.prompts) in full_turns:
@@ -170,10 +160,125 @@ def test_a_transcript_changed_elsewhere_is_not_overwritten(command):
 
     command.replies = ["r1", meddle]
     assert "Both are kept" in command(*CHAT, stdin="a\nb").err
-    assert sorted(saved()) == [["a", "r1", "b", "r2"], ["a", "r1", "elsewhere"]]
+    assert sorted(saved()) == [["a", "r1", "b", "elsewhere"], ["a", "r1", "b", "r2"]]
+
+
+def stopping(*turns):
+    """Presses Ctrl-C a few tokens into the replies of these turns."""
+
+    def install(llm):
+        pace, paced = llm.governor.pace, []
+
+        def pace_and_signal(tokens, seconds, cancel):
+            paced.append(len(llm.prompts))
+            if paced[-1] in turns and paced.count(paced[-1]) == 8:
+                signal.raise_signal(signal.SIGINT)
+                assert cancel.wait(5)
+            pace(tokens, seconds, cancel)
+
+        llm.governor.pace = pace_and_signal
+
+    return install
+
+
+def latest():
+    return chats.load(chats.recent()[0].id)
+
+
+def test_a_stopped_retry_leaves_the_finished_answer_and_is_kept_beside_it(command):
+    command.replies, command.on_open = ["Done.", "long " * 100], stopping(2)
+    _, out, err = command(*CHAT, stdin="a\n/retry")
+    stopped = {"role": "assistant", "content": out.split("\n")[1], "finish_reason": "cancelled"}
+    assert latest().messages[1:] == [{"role": "assistant", "content": "Done.", "alternatives": [[stopped]]}]
+    assert "The earlier answer stays" in err
+
+
+def test_a_stopped_edit_follows_the_finished_turn(command):
+    command.replies, command.on_open = ["Done.", "long " * 100], stopping(2)
+    out = command(*CHAT, stdin="a\n/edit b").out
+    assert saved() == [["a", "Done.", "b", out.split("\n")[1]]]
+    assert "not finished" in command("chat", "-r").err
+
+
+def test_replaced_answers_and_questions_stay_in_the_file(command):
+    command(*CHAT, stdin="a\n/retry\n/retry\n/edit b")
+    assert saved() == [["b", "r4"]]
+    assert sorted(each["content"] for each in chats.all_messages(latest().messages)) == [
+        "a",
+        "b",
+        "r1",
+        "r2",
+        "r3",
+        "r4",
+    ]
+
+
+def test_the_question_is_on_disk_before_the_model_reads_it(command):
+    command.replies = [lambda _: repr(saved())]
+    assert command(*CHAT, stdin="a").out == "[['a']]\n"
+
+
+def test_a_question_without_a_reply_is_answered_by_retry(command):
+    chats.save(chats.Chat("model.gguf", [{"role": "user", "content": "a"}]))
+    assert "no reply yet" in command("chat", "-r", stdin="/retry").err
+    assert saved() == [["a", "r1"]]
+
+
+def test_a_refused_first_question_leaves_no_empty_chat(command):
+    assert command(*CHAT, "-c", 100, "--system", "s", stdin="x" * 200).status == 1
+    assert saved() == []
+
+
+@pytest.mark.parametrize("arguments, lines", [(("chat", "-r"), ""), (CHAT, "/chats 1\n")])
+def test_a_chat_keeps_its_settings(command, arguments, lines):
+    Path("long.txt").write_text("7" * 4500)
+    command(*CHAT, "-c", 8192, "--kv", "q8_0", "--power", "fast", "--stop", "!", stdin="/file long.txt\na")
+    settings_file("context = 1024\nkv = 'q4_0'")
+    command.replies = ["yes!no"]
+    assert command(*arguments, stdin=lines + "b").out == "yes\n"
+    assert command.opened[-1][1] == {"context": 8192, "kv": "q8_0", "power": "fast"}
+    assert "7" * 4500 in command.llm.prompts[0]
+
+
+def settings_file(text):
+    config_dir().mkdir(parents=True, exist_ok=True)
+    (config_dir() / "config.toml").write_text(text)
+
+
+def test_the_command_line_changes_a_setting_and_the_phones_limits_follow_the_file(command):
+    settings_file("context = 1024\nmax_temp = 50\ntemperature = 0.5")
+    command(*CHAT, stdin="a")
+    settings_file("max_temp = 40")
+    command("chat", "-r", "-c", 2048, stdin="b")
+    assert command.opened[-1][1] == {"context": 2048, "max_temp": 40}
+    assert latest().settings == {"context": 2048, "temperature": 0.5}
+
+
+def test_a_chat_whose_model_has_gone_says_how_to_go_on(command):
+    def missing(llm):
+        llm.close()
+        raise MobileLLMError("It does not exist.")
+
+    command(*CHAT, stdin="a")
+    command.on_open = missing
+    assert f"mobile-llm chat MODEL --id {latest().id}" in command("chat", "-r").err
+
+
+def test_a_bad_stored_setting_is_named(command):
+    chats.save(chats.Chat("model.gguf", [{"role": "user", "content": "a"}], settings={"context": "big"}))
+    status, _, err = command("chat", "-r")
+    assert status == 1 and "context must be a whole number" in err and latest().id in err
+
+
+def test_no_state_is_written_for_a_chat_that_was_deleted_while_open(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(slash.COMMANDS, "gone", ("", "", lambda talk, _: chats.delete(talk.chat.id)))
+    command(*CHAT, stdin="a\n/gone")
+    assert not list(tmp_path.rglob("*.state")) and saved() == []
+    command(*CHAT, stdin="a")
+    assert list(tmp_path.rglob("*.state"))
 
 
 def test_with_no_model_those_that_fit_are_offered(command, monkeypatch):
-    monkeypatch.setattr(ram, "available_bytes", lambda: 1_000_000_000)
+    monkeypatch.setattr(ram, "obtainable_bytes", lambda: 1_000_000_000)
     status, _, err = command("chat")
     assert status == 1 and "smollm2-135m" in err and catalogue.entries()[-1].name not in err

@@ -1,8 +1,11 @@
 """The chat on a pseudo-terminal of 40 columns, read through a terminal emulator."""
 
+import contextlib
+import json
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
 import termios
@@ -10,20 +13,23 @@ from pathlib import Path
 
 import pyte
 import pytest
+from support.stand_in_sensors import eventually
 
 from mobile_llm.apps import chats
 from mobile_llm.storage import data_dir
 
 PROGRAM = """
-import fcntl, termios
+import fcntl, json, os, termios
 from mobile_llm.cli import main, options
 from support.scripted import scripted_llm
 
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-replies = ["<think>hm</think>**First**\\x1b[2J", "Second", "on and " * 500, "Last"]
+replies = json.loads(os.environ["REPLIES"])
 options.open_llm = lambda model, flags, notify: scripted_llm(*replies, notify=notify, delay=0.002, speculate=False)
 main.main()
 """
+BRACKETED_PASTE = 2004 << 5  # as pyte numbers private modes
+ENDLESS = "".join(f"w{number} " for number in range(700))
 
 
 class Terminal:
@@ -47,25 +53,36 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal(tmp_path):
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(ours, (200, 40))
-    environment = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
-    environment |= {"TERM": "xterm", "PYTHONPATH": str(Path(__file__).parents[1]), "XDG_CACHE_HOME": str(tmp_path)}
-    line = [sys.executable, "-c", PROGRAM, "chat", "tiny"]
-    terminal = Terminal(ours)
-    terminal.process = subprocess.Popen(
-        line, stdin=theirs, stdout=theirs, stderr=theirs, env=environment, start_new_session=True
-    )
-    os.close(theirs)
-    yield terminal
-    terminal.process.kill()
-    terminal.process.wait()
-    os.close(ours)
+def start(tmp_path):
+    def start(*replies, arguments=("tiny",)):
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(ours, (200, 40))
+        environment = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
+        environment |= {"TERM": "xterm", "PYTHONPATH": str(Path(__file__).parents[1]), "XDG_CACHE_HOME": str(tmp_path)}
+        environment["REPLIES"] = json.dumps(replies)
+        line = [sys.executable, "-c", PROGRAM, "chat", *arguments]
+        terminal = Terminal(ours)
+        terminal.process = subprocess.Popen(
+            line, stdin=theirs, stdout=theirs, stderr=theirs, env=environment, start_new_session=True
+        )
+        os.close(theirs)
+        terminal.file = started.enter_context(os.fdopen(ours, "rb"))
+        started.callback(terminal.process.wait)
+        started.callback(terminal.process.kill)
+        terminal.wait_for("/help")
+        terminal.wait_for("\n>")
+        return terminal
+
+    with contextlib.ExitStack() as started:
+        yield start
 
 
-def test_paste_edit_ctrl_c_and_history(terminal):
-    terminal.wait_for("/help", ">")
+def latest():
+    return chats.load(chats.recent()[0].id)
+
+
+def test_paste_edit_ctrl_c_and_history(start):
+    terminal = start("<think>hm</think>**First**\x1b[2J", "Second", "on and " * 500, "Last")
     terminal.type("\x1b[200~one\rtwo\x1b[201~\\\rthree\r")
     terminal.wait_for("> one\n  two\n  three\nhm\nFirst[2J\n", ">")
     terminal.type("/edit\r")
@@ -88,3 +105,88 @@ def test_paste_edit_ctrl_c_and_history(terminal):
     assert contents[3].startswith("on and on") and len(contents[3]) < 3500
     assert contents[:3] + contents[4:] == ["one\ntwo\nthree!", "Second", "go", "go", "Last"]
     assert (data_dir() / "history").stat().st_mode & 0o777 == 0o600
+
+    chats.delete(latest().id)  # "three" was edited, and "/edit" is in no message
+    assert (data_dir() / "history").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    "how", ["close", *(pytest.param(name, marks=pytest.mark.slow) for name in ("SIGHUP", "SIGTERM", "SIGKILL"))]
+)
+def test_a_chat_that_is_ended_during_a_reply_keeps_the_question_and_what_was_shown(start, how):
+    terminal = start(ENDLESS)
+    terminal.type("go\r")
+    terminal.wait_for("w9 ")
+    if how == "close":
+        terminal.file.close()
+    else:
+        if how == "SIGKILL":
+            assert eventually(lambda: len(latest().messages) == 2)
+        else:
+            terminal.type("next")
+        terminal.process.send_signal(getattr(signal, how))
+        with contextlib.suppress(OSError):  # the end of its output
+            terminal.wait_for("never")
+    assert terminal.process.wait(30) == {"SIGTERM": 143, "SIGKILL": -9}.get(how, 129)
+    question, reply = latest().messages
+    assert (question["content"], reply["finish_reason"]) == ("go", "cancelled")
+    assert ENDLESS.startswith(reply["content"]) and "w9 " in reply["content"]
+    if how in ("SIGHUP", "SIGTERM"):
+        assert terminal.text.partition("> go")[2].split() == reply["content"].split()
+        assert latest().draft == "next"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["close", "SIGTERM", "SIGKILL"])
+def test_a_draft_comes_back(start, how):
+    terminal = start("ok")
+    terminal.type("half a thought")
+    terminal.wait_for("thought")
+    if how == "SIGKILL":
+        assert eventually(chats.recent)
+    terminal.file.close() if how == "close" else terminal.process.send_signal(getattr(signal, how))
+    terminal.process.wait(30)
+    terminal = start("ok", arguments=["-r"])
+    terminal.wait_for("", "> half a thought")
+    terminal.type("!\r")
+    terminal.wait_for("ok\n", ">")
+    assert ([each["content"] for each in latest().messages], latest().draft) == (["half a thought!", "ok"], "")
+
+
+@pytest.mark.parametrize(
+    "paste, draft",
+    [
+        ("one\rtwo\rthree\r", "one\ntwo\nthree\n"),
+        pytest.param("one\r\n\ttwo\r\nthree", "one\n\ttwo\nthree", marks=pytest.mark.slow),
+        pytest.param("\x1b[200~one\rtwo\rthree\r\x1b[201~", "one\ntwo\nthree\n", marks=pytest.mark.slow),
+        pytest.param("\x1b[200~" + "x" * 5000 + "\rthree\x1b[201~", "x" * 5000 + "\nthree", marks=pytest.mark.slow),
+    ],
+    ids=["unmarked", "crlf", "marked", "long"],
+)
+def test_a_paste_during_a_reply_is_one_draft(start, paste, draft):
+    terminal = start(ENDLESS, "Fine")
+    terminal.type("go\r")
+    terminal.wait_for("w3 ")
+    assert BRACKETED_PASTE in terminal.screen.mode
+    terminal.type(paste + "\x03")
+    terminal.wait_for("three")
+    assert len(latest().messages) == 2
+    terminal.type("!")
+    terminal.wait_for("", "!")
+    assert eventually(lambda: latest().draft == draft + "!")
+
+
+@pytest.mark.slow
+def test_one_line_typed_during_a_reply_is_sent_and_the_terminal_is_left_as_it_was(start):
+    terminal = start(ENDLESS, "Fine")
+    terminal.type("go\r")
+    terminal.wait_for("w3 ")
+    terminal.type("more\r\x03")
+    terminal.wait_for("Fine", ">")
+    terminal.type("\x04")
+    with contextlib.suppress(OSError):
+        terminal.wait_for("never")
+    assert latest().messages[2]["content"] == "more"
+    assert BRACKETED_PASTE not in terminal.screen.mode
+    modes = termios.tcgetattr(terminal.descriptor)[3]
+    assert modes & (termios.ECHO | termios.ICANON | termios.NOFLSH) == termios.ECHO | termios.ICANON

@@ -1,12 +1,21 @@
 import errno
+import json
 import os
+import random
+import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
 from mobile_llm.apps import chats
+from mobile_llm.apps.turn import Turn
 from mobile_llm.engine import saved
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.storage import data_dir
+
+pytest_plugins = ["support.commands"]
+WRITTEN_BY_0_1_0 = Path(__file__).parents[1] / "fixtures" / "data-0.1.0"  # by its terminal chat and its server
 
 FORMAT_1 = """{
  "format": 1,
@@ -39,6 +48,61 @@ def test_format_1_opens_whole(data):
         {"role": "user", "content": "Où est\nParis ?"},
         {"role": "assistant", "content": "En France.", "reasoning_content": "Easy."},
     ]
+
+
+@pytest.mark.parametrize("name", ["terminal", "page"])
+def test_chats_of_release_0_1_0_open_whole_and_go_on(command, name):
+    shutil.copytree(WRITTEN_BY_0_1_0, data_dir())
+    data = chats.path_of(name).read_bytes()
+    assert chats.encode(chats.load(name)) == data
+    assert command("chat", "model.gguf", "--id", name, stdin="more").status == 0
+    more = [{"role": "user", "content": "more"}, {"role": "assistant", "content": "ok"}]
+    assert chats.load(name).messages == json.loads(data)["messages"] + more
+
+
+def test_deleting_a_chat_takes_its_text_from_the_history_and_the_caches(tmp_path):
+    shutil.copytree(WRITTEN_BY_0_1_0, data_dir())
+    chats.remember_line("/file secret.txt", "terminal")
+    chats.remember_line("of\n# another", "page")
+    state = saved.path_of("terminal")
+    state.parent.mkdir(parents=True)
+    for path in (state, state.with_name(".abcdefgh.tmp"), chats.folder() / ".abcdefgh.tmp"):
+        path.write_text("secret")
+    assert "Où est\nmon secret ?" in chats.remembered_lines()
+    chats.delete("terminal")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"secret" in path.read_bytes()]
+    assert chats.remembered_lines() == ["/file note.txt", "/new", "Unrelated", "of\n# another"]
+
+    chats.path_of("page").unlink()
+    assert chats.remembered_lines() == ["/file note.txt", "/new", "Unrelated"]
+    assert "another" not in (data_dir() / "history").read_text()
+
+
+def test_unknown_keys_are_kept():
+    record = {"format": 1, "model": "m", "title": "T", "messages": [{"role": "user", "content": "a", "images": ["x"]}]}
+    put("later", json.dumps(record).encode())
+    chats.save(chats.load("later"))
+    assert json.loads(chats.path_of("later").read_text()) == record
+
+
+def test_no_run_of_turns_loses_a_text_or_a_finished_answer():
+    chance = random.Random(1)
+    for _ in range(200):
+        messages, texts = [], set()
+        for step in range(8):
+            questions = [each["content"] for each in messages if each["role"] == "user"]
+            retry = questions and chance.random() < 0.4
+            question = questions[-1] if retry else f"q{step}"
+            reply = {"role": "assistant", "content": f"r{step}" * chance.randrange(3)}
+            reason = chance.choice(["stop", "length", "cancelled", "error", "battery", None])
+            finished = {each["content"] for each in messages if "finish_reason" not in each and each["role"] != "user"}
+            messages = Turn(messages, question, replace=retry or chance.random() < 0.4).transcript(reply, reason)
+            texts |= {question, reply["content"]}
+            assert {each["content"] for each in chats.all_messages(messages)} | {""} == texts | {""}
+            if reason in ("stop", "length"):
+                assert [each["content"] for each in messages[-2:]] == [question, reply["content"]]
+            else:
+                assert {each["content"] for each in messages} >= finished | {question}
 
 
 def test_files_are_readable_private_and_exact():

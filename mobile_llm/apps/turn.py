@@ -1,0 +1,66 @@
+"""What a turn does to a chat's messages, from its question to the end of its reply, however that comes."""
+
+from collections.abc import Sequence
+
+from mobile_llm.apps.chats import Message
+
+CHECKPOINT_SECONDS = 2.0  # between saves of a reply under way: what a kill can take of it
+UNFINISHED = ("cancelled", "error", "battery")  # the finish reasons of a reply that was not let run to its end
+
+
+def last_question(messages: Sequence[Message]) -> int:
+    """The index of the user's last message, or past the end."""
+    return next((i for i in reversed(range(len(messages))) if messages[i]["role"] == "user"), len(messages))
+
+
+class Turn:
+    """A new question after `messages`, or with `replace` one in place of the last. The same text again is a retry."""
+
+    def __init__(self, messages: list[Message], question: str, *, replace: bool = False) -> None:
+        at = last_question(messages) if replace else len(messages)
+        self.before, self.question = messages, question
+        self.is_retry = at < len(messages) and messages[at]["content"] == question
+        self.start = at + self.is_retry  # of the messages that this turn replaces
+        self.asked: list[Message] = [] if self.is_retry else [{"role": "user", "content": question}]
+        self.prompt = [*messages[: self.start], *self.asked]
+
+    def transcript(self, reply: Message | None = None, finish_reason: str | None = None) -> list[Message]:
+        """The chat's messages, given the reply so far.
+
+        Where the earlier answer stays, a retry becomes its alternative, and an edited question follows it.
+        """
+        kept, old, new = self.before[: self.start], self.before[self.start :], self.added(reply, finish_reason)
+        if not old or not new:
+            return self.before + new
+        if self.keeps_earlier(reply, finish_reason):
+            return kept + (preferring(old, new) if self.is_retry else old + new)
+        return kept + preferring(new, old)
+
+    def keeps_earlier(self, reply: Message | None, finish_reason: str | None) -> bool:
+        """An unfinished reply never displaces a finished or a longer one."""
+        old, new = self.before[self.start :], self.added(reply, finish_reason)
+        return bool(old) and not is_finished(new) and (is_finished(old) or length(old) > length(new))
+
+    def added(self, reply: Message | None, finish_reason: str | None) -> list[Message]:
+        """A reply with no finish reason yet is stored as cancelled, which a kill would make it."""
+        finish_reason = finish_reason or "cancelled"
+        if not reply or (finish_reason in UNFINISHED and not length([reply])):
+            return self.asked
+        return [*self.asked, reply if finish_reason == "stop" else reply | {"finish_reason": finish_reason}]
+
+
+def is_finished(branch: list[Message]) -> bool:
+    return any(each["role"] == "assistant" and each.get("finish_reason") not in UNFINISHED for each in branch[-1:])
+
+
+def length(branch: list[Message]) -> int:
+    """The characters that the model wrote."""
+    replies = (each for each in branch if each["role"] == "assistant")
+    return sum(len(each["content"]) + len(each.get("reasoning_content", "")) for each in replies)
+
+
+def preferring(chosen: list[Message], other: list[Message]) -> list[Message]:
+    """`chosen`, whose first message lists `other` among its alternatives. The list stays flat."""
+    head = dict(other[0])
+    alternatives = [*chosen[0].get("alternatives", []), *head.pop("alternatives", []), [head, *other[1:]]]
+    return [chosen[0] | {"alternatives": alternatives}, *chosen[1:]]
