@@ -10,7 +10,8 @@ import uvicorn
 from mobile_llm.engine.llm import LLM
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.server.access import Gate, is_loopback
-from mobile_llm.server.app import PAGE, App
+from mobile_llm.server.app import App
+from mobile_llm.server.chat_routes import PAGE
 from mobile_llm.server.jobs import Jobs
 
 GRACE_SECONDS = 2  # for clients to be told of a shutdown

@@ -1,5 +1,9 @@
 """The chat page in headless Chromium, at a phone's size."""
 
+import errno
+import os
+import threading
+
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
@@ -10,6 +14,7 @@ from support.stand_in_sensors import Scripted, eventually
 from mobile_llm.apps import chats
 from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors
+from mobile_llm.storage import data_dir
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +36,7 @@ print(sorted(names, key=str.casefold))
 |---|---|---|
 | `sorted` | any iterable | yes |
 | `sort` | a list | no |"""
+ENDLESS = "".join(f"w{number} " for number in range(400))
 MARKUP = """<img src=x onerror="window.ran=1"><script>window.ran=1</script>
 [a](javascript:window.ran=1) ![b](http://site.invalid/b.png) snake_case_name 2 * 3 * 4 `<b>`"""
 
@@ -56,11 +62,37 @@ class Page:
 
     def ask(self, text, *replies):
         self.served.llm.replies = replies
+        before = len(self.texts("article"))
         self.send(text)
+        assert eventually(lambda: len(self.texts("article")) > before)
         self.wait_for_reply()
 
     def wait_for_reply(self):
         assert eventually(lambda: self.find("#send").is_displayed())
+
+    def begin_endless_reply(self, action):
+        self.served.llm.replies, self.served.llm.backend.delay = [ENDLESS], 0.02
+        action()
+        assert eventually(lambda: "w3 " in "".join(self.texts(".writing .text")))
+
+    @property
+    def draft(self):
+        return self.find("#draft").get_property("value")
+
+    def rendered(self, source):
+        script = """const [source, done] = arguments;
+            import("./markdown.js").then(({ element, markdown }) =>
+                done(element("div", {}, markdown(source)).innerHTML))"""
+        return self.driver.execute_async_script(script, source)
+
+
+def stored():
+    [summary] = chats.recent()
+    return chats.load(summary.id).messages
+
+
+def contents():
+    return [message["content"] for message in stored()]
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +148,25 @@ def test_markdown_as_models_write_it(page):
     assert page.driver.get_log("browser") == []
 
 
+def test_arithmetic_names_and_indentation_are_shown_as_written(page):
+    for source in [
+        "x**2 + y**2",
+        "(a+b)**2 - (a-b)**2 and 2*3*4 and a*b + c*d",
+        "f(*args, **kwargs) in __init__.py, snake_case_name",
+        "def f(x):\n    if x:\n\t\treturn 1",
+        "[a](javascript:x) [b](data:text/html,x) [c](/chats) [1]: source",
+        "[1]: source",
+    ]:
+        assert page.rendered(source) == f"<p>{source}</p>"
+    assert page.rendered("**Use x**2**, ***so***") == "<p><strong>Use x**2</strong>, <em><strong>so</strong></em></p>"
+    assert page.rendered("3. a").startswith('<ol start="3">')
+    assert page.rendered("a|b\n-|-\n1|2|surplus").count("surplus") == 1
+    page.ask("    indented\nquestion", "Code:\n\n    if x:\n        y()\n\nfor a in b:\n    c()")
+    assert page.texts("pre") == ["if x:\n    y()"]
+    assert page.find(".text p:last-child").get_property("innerText") == "for a in b:\n    c()"
+    assert contents()[0] == "    indented\nquestion"
+
+
 def test_model_text_stays_text(page):
     page.ask("<b>Hi</b>", MARKUP)
     assert page.texts("main img, main script, main b, main em") == []
@@ -139,26 +190,105 @@ def test_floods_of_marks_lose_no_text(page):
 
 
 def test_stop_keeps_what_was_written_and_try_again_replaces_it(page):
-    page.served.llm.replies = ["word " * 2000]
-    page.served.llm.backend.delay = 0.02
-    page.send("Go")
-    assert eventually(lambda: "word" in "".join(page.texts(".text")))
-    reply = page.served.worker.running.replies[0]
-    tab = page.driver.current_window_handle
-    page.driver.switch_to.new_window("tab")
-    assert eventually(chats.recent)  # saved as the page is hidden
-    page.driver.close()
-    page.driver.switch_to.window(tab)
+    page.begin_endless_reply(lambda: page.send("Go"))
     page.find("#stop").click()
     page.wait_for_reply()
-    assert eventually(lambda: reply.finish_reason == "cancelled")
-    [saved] = chats.recent()
-    assert chats.load(saved.id).messages[1]["content"].startswith("word")
+    assert eventually(lambda: not page.served.server.jobs.running)
+    assert page.texts(".text") == [contents()[1].strip()] and len(contents()[1]) < len(ENDLESS)
+    page.driver.refresh()
+    assert eventually(lambda: page.texts(".ending") == ["Stopped before its end"])
 
     page.served.llm.replies = ["Short."]
     page.find(".retry").click()
+    assert eventually(lambda: page.texts(".text") == ["Short."] and page.texts(".ending") == [""])
+    assert contents() == ["Go", "Short."]
+
+
+def test_try_again_then_stop_leaves_the_finished_answer(page):
+    page.ask("Go", "Finished.")
+    page.begin_endless_reply(page.find(".retry").click)
+    page.find("#stop").click()
     page.wait_for_reply()
-    assert [message["content"] for message in chats.load(saved.id).messages] == ["Go", "Short."]
+    assert page.texts(".user, .text") == contents() == ["Go", "Finished."]
+    assert "earlier one stays" in page.texts("#notice")[0]
+    assert stored()[1]["alternatives"][0][0]["content"].startswith("w0 w1 w2 w3")
+
+
+def test_a_reply_goes_on_through_a_reload(page):
+    page.begin_endless_reply(lambda: page.send("Go"))
+    page.driver.refresh()
+    assert eventually(lambda: "w0 w1" in "".join(page.texts(".writing .text")))
+    assert page.find("#stop").is_displayed()
+    page.served.llm.backend.delay = 0
+    page.wait_for_reply()
+    assert contents() == ["Go", ENDLESS] and page.texts(".text") == [ENDLESS.strip()]
+
+
+def test_a_question_with_no_first_token_is_there_after_a_reload(page):
+    go_on = threading.Event()
+    page.served.llm.replies = [lambda _: go_on.wait(60) and "Late."]
+    try:
+        page.send("Slow")
+        assert eventually(lambda: page.texts(".user") == ["Slow"])
+        assert contents() == ["Slow"]
+        page.driver.refresh()
+        assert eventually(lambda: page.texts(".user") == ["Slow"])
+        page.find("#stop").click()
+        page.wait_for_reply()
+        assert (page.texts(".user"), page.draft, contents()) == (["Slow"], "", ["Slow"])
+    finally:
+        go_on.set()
+    page.find(".retry").click()
+    assert eventually(lambda: contents() == ["Slow", "Late."])
+
+
+def test_each_chat_keeps_its_draft(page):
+    page.find("#draft").send_keys("Half")
+    page.driver.refresh()
+    assert eventually(lambda: page.texts("#model") == ["scripted"]) and page.draft == "Half"
+    page.ask("!", "ok")
+    page.find("#draft").send_keys("Next")
+    page.driver.refresh()
+    assert eventually(lambda: page.texts(".user") == ["Half!"]) and page.draft == "Next"
+    page.find("#new-chat").click()
+    assert eventually(lambda: page.draft == "")
+    page.find("#show-chats").click()
+    assert eventually(lambda: page.find("#drawer").is_displayed())
+    page.find("#chats .open").click()
+    assert eventually(lambda: page.draft == "Next")
+
+    chats.delete(chats.recent()[0].id)  # from elsewhere
+    page.driver.refresh()
+    assert eventually(lambda: "no saved chat" in page.texts("#notice")[0])
+    page.ask("!", "ok")
+    assert contents() == ["Next!", "ok"]
+
+
+def test_a_failed_save_is_reported_until_it_is_made_up_for(page, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("mobile_llm.engine.saved.remove_all", lambda: None)  # the tests' cache is shared
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        page.ask("a", "one")
+        page.ask("b", "two")
+        page.driver.refresh()
+        assert eventually(lambda: page.texts(".user, .text") == ["a", "one", "b", "two"])
+        assert "not saved: No space left" in page.find("#unsaved").text and not chats.recent()
+        assert [each["title"] for each in page.served.request("GET", "/chats").json()["chats"]] == ["a"]
+    assert eventually(lambda: not page.find("#unsaved").is_displayed())
+    assert contents() == ["a", "one", "b", "two"]
+
+
+def test_a_server_that_has_gone_leaves_the_reply_marked_and_the_next_question_a_draft(page):
+    page.begin_endless_reply(lambda: page.send("Go"))
+    page.served.server.should_exit = True
+    page.wait_for_reply()
+    assert page.texts(".ending") == ["Stopped before its end"]
+    page.send("More")
+    assert eventually(lambda: "does not answer" in page.texts("#notice")[0])
+    assert page.draft == "More"
 
 
 def test_a_chat_from_the_terminal_goes_on_and_can_be_deleted(page):
@@ -172,18 +302,22 @@ def test_a_chat_from_the_terminal_goes_on_and_can_be_deleted(page):
     assert "From the terminal." in page.served.llm.prompts[0]
     assert len(chats.load(chat.id).messages) == 4
 
+    chats.remember_line("Hi", chat.id)
+    page.find("#draft").send_keys("Private")
     page.find("#show-chats").click()
     assert eventually(lambda: page.find("#drawer").is_displayed())
     page.find("#chats .icon").click()
     page.driver.switch_to.alert.accept()
     assert eventually(lambda: not chats.recent() and not page.texts("article"))
+    assert (data_dir() / "history").read_text() == ""
+    assert eventually(lambda: page.driver.execute_script("return Object.keys(localStorage)") == ["key"])
 
 
 def test_a_refused_message_goes_back_to_the_draft(page):
     page.driver.execute_script("document.getElementById('draft').value = '7'.repeat(3000)")
-    page.ask("!", "")
-    assert "2048" in page.texts("#notice")[0]
-    assert page.find("#draft").get_property("value") == "7" * 3000 + "!"
+    page.send("!")
+    assert eventually(lambda: "2048" in page.texts("#notice")[0])
+    assert page.draft == "7" * 3000 + "!"
     assert page.texts("article") == []
 
 

@@ -1,7 +1,6 @@
 """Who is let in, the limits, and clients that misbehave."""
 
 import gc
-import json
 import re
 import socket
 import threading
@@ -10,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from support.serving import HI, KEY, scripted
+from support.serving import KEY, scripted
 from support.stand_in_sensors import Scripted, eventually
 
-from mobile_llm.apps import chats
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors
@@ -244,33 +242,3 @@ def test_twenty_clients_get_their_own_replies_and_leave_nothing_behind():
             return not any(type(each) is Job and each.work.args[0] is served.llm for each in gc.get_objects())
 
         assert eventually(no_job_is_left)
-
-
-def test_chats_are_shared_with_the_terminal(served):
-    from_terminal = chats.Chat("other", list(HI))
-    chats.save(from_terminal)
-    assert [each["title"] for each in served.request("GET", "/chats").json()["chats"]] == ["Hi"]
-    opened = served.request("GET", f"/chats/{from_terminal.id}").json()
-    longer = opened | {"messages": [*HI, {"role": "assistant", "content": "Hello."}]}
-    assert served.request("POST", "/chats", json=longer).json()["id"] == from_terminal.id
-    assert chats.load(from_terminal.id).messages == longer["messages"]
-
-    copy = served.request("POST", "/chats", json=opened).json()["id"]  # from a page that missed that change
-    assert chats.load(from_terminal.id).messages == longer["messages"]
-    served.request("DELETE", f"/chats/{copy}")
-    assert [each.id for each in chats.recent()] == [from_terminal.id]
-
-
-def test_deleting_a_chat_deletes_its_saved_state(served, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    served.chat()
-    served.llm.save_state("mine")
-    assert served.llm.load_state("mine")
-    served.request("DELETE", "/chats/mine")
-    assert not served.llm.load_state("mine")
-
-
-@pytest.mark.parametrize("chat", [{"id": "../escape", "messages": HI}, {"messages": "Hi"}, {"id": 1, "messages": HI}])
-def test_bad_chats_are_not_saved(served, chat, tmp_path):
-    assert served.request("POST", "/chats", data=json.dumps(chat)).status_code == 400
-    assert not list(tmp_path.rglob("*.json"))

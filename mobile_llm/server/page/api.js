@@ -20,7 +20,7 @@ async function request(method, path, body, signal) {
   const headers = { Authorization: `Bearer ${key}`, "Content-Type": "application/json" };
   const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal });
   if (response.status === 401) throw new Locked();
-  if (!response.ok) throw new Error((await response.json()).error.message);
+  if (!response.ok) throw Object.assign(new Error(), (await response.json()).error);
   return response;
 }
 
@@ -28,20 +28,17 @@ export async function call(method, path, body) {
   return (await request(method, path, body)).json();
 }
 
-// Yields the chunks of a streamed reply, as many at a time as have arrived.
-export async function* streamReply(messages, signal) {
-  const body = { messages, stream: true, stream_options: { include_usage: true }, drop_old_turns: true };
-  const response = await request("POST", "v1/chat/completions", body, signal);
+// Yields a chat's events, as many at a time as have arrived. The last one is the chat at rest.
+export async function* chatEvents(method, path, body, signal) {
+  const response = await request(method, path, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let pending = ""; ; ) {
     const { value, done } = await reader.read();
-    if (done) throw new Error("The server broke off the reply.");
-    const events = (pending + value).split("\n\n");
-    pending = events.pop();
-    const data = events.map((event) => event.slice("data: ".length));
-    const chunks = data.filter((each) => each !== "[DONE]").map((each) => JSON.parse(each));
-    yield chunks.filter((chunk) => !chunk.error);
-    if (chunks.at(-1)?.error) throw new Error(chunks.at(-1).error.message);
-    if (data.includes("[DONE]")) return;
+    if (done) throw new TypeError("The server broke off."); // as fetch reports a lost connection
+    const lines = (pending + value).split("\n");
+    pending = lines.pop();
+    const events = lines.map((line) => JSON.parse(line));
+    yield events;
+    if (events.at(-1)?.chat?.writing === false) return;
   }
 }

@@ -1,20 +1,36 @@
 // The chat page: one open chat, its reply as it streams, and the list of saved ones.
+// The server stores every turn. Only the draft is kept here.
 
-import { Locked, call, keepKey, streamReply, takeKeyFromLink } from "./api.js";
+import { Locked, call, chatEvents, keepKey, takeKeyFromLink } from "./api.js";
 import { element, markdown } from "./markdown.js";
 
 const BUSY_POLL_MS = 1500;
 const IDLE_POLL_MS = 30000;
+const UNSAVED_POLL_MS = 3000;
+const NO_CHAT = { id: "", messages: [], writing: false };
+const ENDINGS = {
+  length: "Cut at the token limit",
+  context: "Cut: the context is full",
+  battery: "Cut: the battery is low",
+  cancelled: "Stopped before its end",
+  error: "Stopped by an error",
+};
 const $ = (id) => document.getElementById(id);
+const pathOf = (id) => `chats/${encodeURIComponent(id)}`;
+const draftKey = (id) => `draft:${id}`;
 
-let chat = { messages: [] };
-let writing = null; // { stop, keep, done } while a reply streams
-let saving = Promise.resolve();
-let poll;
+let chat = NO_CHAT;
+let connection = null; // the AbortController of the request that is bringing the chat's events
+let poll, unsavedPoll;
 
-function say(text) {
-  $("notice").textContent = text;
-  $("notice").hidden = !text;
+function say(text, where = "notice") {
+  $(where).textContent = text;
+  $(where).hidden = !text;
+}
+
+function keepDraft() {
+  if ($("draft").value) localStorage.setItem(draftKey(chat.id), $("draft").value);
+  else localStorage.removeItem(draftKey(chat.id));
 }
 
 function report(error) {
@@ -40,7 +56,7 @@ function button(className, children, action) {
 async function showHealth() {
   clearTimeout(poll);
   if (document.hidden) return;
-  poll = setTimeout(() => showHealth().catch(() => {}), writing ? BUSY_POLL_MS : IDLE_POLL_MS);
+  poll = setTimeout(() => showHealth().catch(() => {}), chat.writing ? BUSY_POLL_MS : IDLE_POLL_MS);
   const health = await call("GET", "health");
   const parts = [
     health.paused ? "paused to cool" : health.device.name,
@@ -58,11 +74,15 @@ function messageView(message) {
     await navigator.clipboard.writeText(message.content);
     copy.textContent = "Copied";
   });
-  copy.hidden = !navigator.clipboard;
+  copy.hidden = !navigator.clipboard || !message.content;
   const view = element("article", { className: "assistant" }, [
     element("details", {}, [element("summary", {}, ["Thinking"]), element("p")]),
     element("div", { className: "text" }),
-    element("footer", {}, [copy, button("retry", ["Try again"], () => answer(chat.messages.slice(0, -1)))]),
+    element("footer", {}, [
+      element("span", { className: "ending" }, [ENDINGS[message.finish_reason] ?? ""]),
+      copy,
+      button("retry", ["Try again"], () => takeTurn({ retry: true })),
+    ]),
   ]);
   fill(view, message);
   return view;
@@ -80,9 +100,31 @@ function fill(view, message) {
   text.append(...blocks.slice(same));
 }
 
-function show(messages) {
-  $("messages").replaceChildren(...messages.map(messageView));
-  $("messages").scrollTop = $("messages").scrollHeight;
+// The messages that have not changed stay, as in fill(). A question that has no reply gets an empty one.
+function show(next) {
+  const list = $("messages");
+  const { id, messages: shown } = chat;
+  chat = next;
+  if (id !== chat.id) {
+    localStorage.removeItem(draftKey(id)); // the draft moves with a chat that got a new id
+    keepDraft();
+  }
+  sessionStorage.setItem("chat", chat.id);
+  const messages = [...chat.messages];
+  if (messages.at(-1)?.role === "user") messages.push({ role: "assistant", content: "", finish_reason: "cancelled" });
+  let same = 0;
+  while (same < shown.length && JSON.stringify(shown[same]) === JSON.stringify(messages[same])) same++;
+  following(() => {
+    while (list.children.length > same) list.lastChild.remove();
+    list.append(...messages.slice(same).map(messageView));
+    list.lastChild?.classList.toggle("writing", chat.writing);
+  });
+  $("send").hidden = chat.writing;
+  $("stop").hidden = !chat.writing;
+  say(chat.unsaved ? `${chat.unsaved} The server keeps trying while it runs.` : "", "unsaved");
+  clearTimeout(unsavedPoll);
+  if (chat.unsaved && !chat.writing) unsavedPoll = setTimeout(guarded(refresh), UNSAVED_POLL_MS);
+  showHealth().catch(() => {});
 }
 
 // Applies a change, and follows the end of the chat unless the reader has scrolled up.
@@ -93,82 +135,70 @@ function following(change) {
   if (atEnd) list.scrollTop = list.scrollHeight;
 }
 
-// One at a time: each save names the revision that the last one made.
-function save(messages) {
-  chat.messages = messages;
-  const write = async () => {
-    const { id, revision } = await call("POST", "chats", chat);
-    if (chat.id && chat.id !== id) say("This chat was changed elsewhere, so it goes on as a copy.");
-    Object.assign(chat, { id, revision });
-    sessionStorage.setItem("chat", id);
-  };
-  saving = saving.then(write).catch(report);
-  return saving;
-}
-
-async function stream(messages, reply, stop) {
-  const view = $("messages").lastChild;
-  view.classList.add("writing");
+// Shows a chat, and the reply that is being written in it. `accepted` is called once the server has taken the request.
+async function watch(method, path, body, accepted) {
+  connection?.abort();
+  const own = (connection = new AbortController());
+  const reply = { role: "assistant", content: "", reasoning_content: "" };
   try {
-    for await (const chunks of streamReply(messages, stop.signal)) {
-      for (const { choices, dropped_messages: dropped } of chunks) {
-        const { delta, finish_reason: reason } = choices[0] ?? {};
-        reply.content += delta?.content ?? "";
-        if (delta?.reasoning_content) reply.reasoning_content = (reply.reasoning_content ?? "") + delta.reasoning_content;
-        if (reason === "length") say("The reply was cut short by its length limit or the battery.");
-        if (dropped) say(`The oldest ${dropped} messages no longer fit, so the model did not read them.`);
+    for await (const events of chatEvents(method, path, body, own.signal)) {
+      for (const event of events) {
+        reply.content += event.text ?? "";
+        reply.reasoning_content += event.thinking ?? "";
+        if (event.notice) say(event.notice);
+        if (!event.chat) continue;
+        show(event.chat);
+        accepted?.();
+        accepted = null;
       }
-      following(() => fill(view, reply));
+      if (chat.writing) following(() => fill($("messages").lastChild, reply));
     }
   } catch (error) {
-    if (!stop.signal.aborted) report(error);
+    if (own.signal.aborted) return;
+    const cut = { ...reply, finish_reason: "cancelled" };
+    if (chat.writing) show({ ...chat, writing: false, messages: [...chat.messages, cut] });
+    throw error;
+  } finally {
+    if (connection === own) connection = null;
   }
-  following(() => view.classList.remove("writing"));
 }
 
-// Writes and saves the reply to `messages`. If none comes, the chat stays as it was, and the result is false.
-async function answer(messages) {
-  if (writing) return false;
-  const reply = { role: "assistant", content: "" };
-  const stop = new AbortController();
-  const keep = async () => {
-    const answered = Boolean(reply.content || reply.reasoning_content);
-    if (answered) await save([...messages, reply]);
-    return answered;
-  };
-  const run = async () => {
-    await stream(messages, reply, stop);
-    const answered = await keep();
-    if (!answered) show(chat.messages);
-    setWriting(null);
-    return answered;
-  };
+async function refresh() {
+  if (chat.id && !connection) await watch("GET", pathOf(chat.id));
+}
+
+async function takeTurn(turn, accepted) {
+  if (connection) return;
   say("");
-  show([...messages, reply]);
-  setWriting({ stop, keep, done: run() });
-  return writing.done;
-}
-
-function setWriting(value) {
-  writing = value;
-  $("send").hidden = Boolean(writing);
-  $("stop").hidden = !writing;
-  showHealth().catch(() => {});
+  await watch("POST", "chats", { id: chat.id || null, ...turn }, () => {
+    accepted?.();
+    $("messages").scrollTop = $("messages").scrollHeight;
+  });
 }
 
 async function stopWriting() {
-  writing?.stop.abort();
-  await writing?.done;
+  if (chat.writing) await call("POST", `${pathOf(chat.id)}/stop`);
 }
 
 async function open(id) {
   await stopWriting();
+  connection?.abort();
+  connection = null;
   $("drawer").close();
-  sessionStorage.removeItem("chat");
-  chat = id ? await call("GET", `chats/${encodeURIComponent(id)}`) : { messages: [] };
-  if (id) sessionStorage.setItem("chat", id);
+  $("messages").replaceChildren();
   say("");
-  show(chat.messages);
+  chat = { ...NO_CHAT, id };
+  $("draft").value = localStorage.getItem(draftKey(id)) ?? "";
+  show(chat);
+  try {
+    await refresh();
+  } catch (error) {
+    if (error.code !== "chat_unreadable") throw error;
+    // What is typed goes to a new chat, after the draft that is waiting there.
+    $("draft").value = [localStorage.getItem(draftKey("")), $("draft").value].filter(Boolean).join("\n");
+    show(NO_CHAT);
+    throw error;
+  }
 }
 
 function chatRow({ id, title, updated, error }) {
@@ -176,8 +206,9 @@ function chatRow({ id, title, updated, error }) {
   const label = [element("span", {}, [error ? "Cannot be opened" : title || id]), element("small", {}, [when])];
   const remove = button("icon", ["×"], async () => {
     if (!confirm(`Delete “${title || id}”?`)) return;
-    if (id === chat.id) await open(null);
-    await call("DELETE", `chats/${encodeURIComponent(id)}`);
+    await call("DELETE", pathOf(id));
+    if (id === chat.id) await open("");
+    localStorage.removeItem(draftKey(id));
     row.remove();
   });
   remove.ariaLabel = "Delete";
@@ -195,17 +226,20 @@ async function start() {
   takeKeyFromLink();
   await showHealth();
   $("locked").close();
-  if (!chat.messages.length && !writing) await open(sessionStorage.getItem("chat"));
+  await (chat.messages.length || connection ? refresh() : open(chat.id));
 }
 
 $("composer").onsubmit = guarded(async (event) => {
   event.preventDefault();
-  const content = $("draft").value.trim();
-  if (!content || writing) return;
-  $("draft").value = "";
-  const answered = await answer([...chat.messages, { role: "user", content }]);
-  if (!answered) $("draft").value = `${content}\n${$("draft").value}`.trim();
+  const typed = $("draft").value;
+  if (!typed.trim()) return;
+  // The draft stays until the server has the question. Its first line keeps its indentation.
+  await takeTurn({ question: typed.replace(/^\s*\n/, "").trimEnd() }, () => {
+    if ($("draft").value.startsWith(typed)) $("draft").value = $("draft").value.slice(typed.length);
+    keepDraft();
+  });
 });
+$("draft").oninput = guarded(keepDraft);
 $("draft").onkeydown = (event) => {
   // On a touch keyboard, Enter is the only way to a new line.
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
@@ -213,7 +247,7 @@ $("draft").onkeydown = (event) => {
   $("composer").requestSubmit();
 };
 $("stop").onclick = guarded(stopWriting);
-$("new-chat").onclick = guarded(() => open(null));
+$("new-chat").onclick = guarded(() => open(""));
 $("older").onclick = guarded(listMoreChats);
 $("show-chats").onclick = guarded(async () => {
   $("chats").replaceChildren();
@@ -234,13 +268,12 @@ $("unlock").onsubmit = guarded(() => {
   return start();
 });
 document.onvisibilitychange = () => {
-  if (document.hidden) writing?.keep(); // Android may end a hidden page without warning
+  if (!document.hidden) guarded(refresh)(); // the terminal may have gone on with the chat
   showHealth().catch(() => {});
 };
 window.onhashchange = guarded(start);
-window.onbeforeunload = (event) => {
-  if (writing) event.preventDefault();
-};
 
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
+chat = { ...NO_CHAT, id: sessionStorage.getItem("chat") ?? "" };
+$("draft").value = localStorage.getItem(draftKey(chat.id)) ?? "";
 guarded(start)();

@@ -1,29 +1,25 @@
-// Markdown to DOM nodes. Text only ever becomes text nodes, so a model cannot write markup, and no image is fetched.
+// Markdown to DOM nodes, from markdown-it's tokens. Text only ever becomes text nodes, so a model cannot write markup,
+// and no image is fetched.
 
-const MAX_NESTING = 8;
-const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const UNDERLINE = /^ {0,3}={3,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const DIVIDER = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-// Spans have a longest length, so that a flood of opening marks costs linear time.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~[\]#|<>])/,
-    /(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>/,
-    /!?\[(?<label>[^[\]]{1,300})\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]{0,99}\)){1,999})\)/,
-    /(?<bare>https?:\/\/[^\s<>()]{0,999}[\w/])/,
-    /\*\*(?<strong>\S.{0,999}?)\*\*(?!\*)/,
-    /(?<!\w)\*(?<em>[^\s*][^*\n]{0,999}?)(?<!\s)\*/,
-    /(?<!\w)_(?<underscored>[^\s_][^_\n]{0,999}?)_(?!\w)/,
-    /~~(?<del>\S.{0,999}?)~~/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
+import "./vendor/markdown-it.min.js";
+
+const MAX_NESTING = 40;
+// CommonMark would take these for markup and drop them: the stars of x**2 and 2*3*4, the underscores of __init__, and
+// the indentation of code that has no fence.
+const LITERAL = /(?<=[A-Za-z\d)\]α-ω])\*+(?=[A-Za-z\d(α-ω])|__[a-z][a-z\d_]{0,40}__|\n[ \t]+/y;
+
+// The reference rule would hide a list of sources, such as "[1]: https://...".
+const parser = markdownit({ html: false, linkify: true, maxNesting: MAX_NESTING }).disable("reference");
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // main.py is no address
+parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
+parser.inline.ruler.before("newline", "literal", (state, silent) => {
+  LITERAL.lastIndex = state.pos;
+  const [text] = LITERAL.exec(state.src) ?? [];
+  if (!text || state.pos + text.length > state.posMax) return false;
+  if (!silent) state.pending += text;
+  state.pos += text.length;
+  return true;
+});
 
 export function element(tag, properties, children = []) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -32,91 +28,63 @@ export function element(tag, properties, children = []) {
 }
 
 export function markdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
+  const tokens = parser.parse(text, {});
+  // The parser skips whatever is nested too deeply.
+  if (tokens.some((token) => token.level >= MAX_NESTING - 1)) return [element("p", {}, [text])];
+  return [...build(tokens, element("div"), text.split(/\r\n?|\n/)).children];
 }
 
-function blocks(lines, depth) {
-  if (depth > MAX_NESTING) return [lines.join("\n")];
-  const nodes = [];
-  let at = 0;
-  const takeWhile = (test) => {
-    const first = at;
-    while (at < lines.length && test(lines[at])) at++;
-    return lines.slice(first, at);
-  };
-  const atTable = () => lines[at].includes("|") && DIVIDER.test(lines[at + 1] ?? "");
-  const inParagraph = (line) => line.trim() && ![FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(line));
-
-  while (at < lines.length) {
-    const line = lines[at];
-    let match;
-    if (!line.trim()) {
-      at++;
-    } else if ((match = FENCE.exec(line))) {
-      at++;
-      const [, indent, fence] = match;
-      const code = takeWhile((next) => !(next.trim().startsWith(fence) && /^[`~]+$/.test(next.trim())));
-      at++;
-      nodes.push(element("pre", {}, [element("code", {}, [outdent(code, indent.length).join("\n")])]));
-    } else if ((match = HEADING.exec(line))) {
-      at++;
-      nodes.push(element(`h${match[1].length}`, {}, inline(match[2].replace(/ #{1,6} ?$/, ""))));
-    } else if (RULE.test(line)) {
-      at++;
-      nodes.push(element("hr"));
-    } else if (QUOTE.test(line)) {
-      const quoted = takeWhile((next) => QUOTE.test(next)).map((next) => next.replace(QUOTE, ""));
-      nodes.push(element("blockquote", {}, blocks(quoted, depth + 1)));
-    } else if ((match = ITEM.exec(line))) {
-      at++;
-      const [marker, indent, number] = match;
-      const rest = takeWhile((next) => !next.trim() || next.startsWith(`${indent}  `) || next.startsWith("\t"));
-      const content = blocks([line.slice(marker.length), ...outdent(rest, marker.length)], depth + 1);
-      const tag = number ? "ol" : "ul";
-      if (nodes.at(-1)?.localName !== tag) nodes.push(element(tag));
-      nodes.at(-1).append(element("li", number ? { value: Number(number) } : {}, content));
-    } else if (atTable()) {
-      const sides = cells(lines[at + 1]).map((rule) => (!rule.endsWith(":") ? "" : rule[0] === ":" ? "center" : "right"));
-      at += 2;
-      const rows = takeWhile((next) => next.includes("|")).map((next) => row("td", next, sides));
-      nodes.push(element("div", { className: "table" }, [element("table", {}, [row("th", line, sides), ...rows])]));
-    } else if (UNDERLINE.test(lines[at + 1] ?? "")) {
-      at += 2;
-      nodes.push(element("h1", {}, inline(line)));
-    } else {
-      nodes.push(element("p", {}, inline(takeWhile((next) => inParagraph(next) && !atTable()).join("\n"))));
-    }
+function build(tokens, root, lines) {
+  const open = [root]; // where the content of each open token goes
+  for (const token of tokens) {
+    const parent = open.at(-1);
+    if (token.nesting < 0) open.pop();
+    else if (token.nesting > 0) open.push(open.length > MAX_NESTING ? parent : opened(token, parent));
+    else if (token.type === "inline") build(token.children, parent, lines);
+    else parent.append(leaf(token));
+    if (token.type === "tr_open") open.at(-1).source = lines[token.map[0]];
+    if (token.type === "tr_close") addSurplusCells(parent);
   }
-  return nodes;
+  return root;
 }
 
-function outdent(lines, width) {
-  return lines.map((line) => line.slice(line[0] === "\t" && width ? 1 : Math.min(width, line.search(/[^ ]|$/))));
+function opened(token, parent) {
+  const node = token.tag === "a" ? link(token, "href") : element(token.tag);
+  if (token.tag === "ol") node.start = token.attrGet("start") ?? 1;
+  parent.append(token.tag === "table" ? element("div", { className: "table" }, [node]) : node);
+  if (token.tag !== "th" && token.tag !== "td") return node;
+  node.style.cssText = token.attrGet("style") ?? "";
+  return node.appendChild(element("div"));
 }
 
-function cells(line) {
-  return line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
-}
-
-function row(tag, line, sides) {
-  const views = cells(line).map((cell) => element(tag, {}, [element("div", {}, inline(cell))]));
-  views.forEach((view, column) => (view.style.textAlign = sides[column] ?? ""));
-  return element("tr", {}, views);
-}
-
-function inline(text) {
-  const nodes = [];
-  let end = 0;
-  for (const match of text.matchAll(INLINE)) {
-    nodes.push(text.slice(end, match.index), span(match.groups));
-    end = match.index + match[0].length;
+function leaf(token) {
+  switch (token.type) {
+    case "fence":
+    case "code_block":
+      return element("pre", {}, [element("code", {}, [token.content.replace(/\n$/, "")])]);
+    case "code_inline":
+      return element("code", {}, [token.content]);
+    case "image":
+      return link(token, "src", [token.content || token.attrGet("src")]);
+    case "hr":
+      return element("hr");
+    case "softbreak":
+    case "hardbreak":
+      return "\n";
+    default:
+      return token.content;
   }
-  return [...nodes, text.slice(end)];
 }
 
-function span({ escaped, code, label, url, bare, strong, em, underscored, del }) {
-  if (escaped) return escaped;
-  if (code) return element("code", {}, [code]);
-  if (url || bare) return element("a", { href: url ?? bare, target: "_blank", rel: "noreferrer" }, [label ?? bare]);
-  return element(strong ? "strong" : del ? "del" : "em", {}, inline(strong ?? del ?? em ?? underscored));
+function link(token, attribute, children) {
+  const [href, title] = [token.attrGet(attribute), token.attrGet("title") ?? ""];
+  return element("a", { href, title, target: "_blank", rel: "noreferrer" }, children);
+}
+
+// The parser drops the cells of a row that is wider than its table's head.
+function addSurplusCells(row) {
+  const cells = row.source.replace(/^[\s>]*\|?/, "").split(/(?<!\\)\|/);
+  for (const text of cells.slice(row.cells.length)) {
+    if (text.trim()) row.append(element("td", {}, [element("div", {}, [text.trim()])]));
+  }
 }

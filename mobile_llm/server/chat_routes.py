@@ -1,0 +1,164 @@
+"""The chat page's files, and the routes behind it. They serve our page alone, and may change with it.
+
+A chat is sent as lines of JSON, the events of `PageTurn.events`. One at rest is a single line.
+"""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import asdict
+from importlib import resources
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from mobile_llm.apps import chats
+from mobile_llm.apps.parameters import TEXT, Parameters
+from mobile_llm.apps.turn import Turn, last_question
+from mobile_llm.engine.llm import DEFAULT_CONTEXT, LLM
+from mobile_llm.engine.options import RULES, SWITCH
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.server.body import read_object
+from mobile_llm.server.failures import Failure, invalid, json_response
+from mobile_llm.server.jobs import Jobs
+from mobile_llm.server.page_turn import PageTurn, chat_event
+
+SCRIPTS = ("chat.js", "api.js", "markdown.js", "vendor/markdown-it.min.js")
+PAGE = {  # these hold no secret, and need no key
+    "/": ("index.html", "text/html"),
+    "/style.css": ("style.css", "text/css"),
+    **{f"/{name}": (name, "text/javascript") for name in SCRIPTS},
+}
+CHATS_LISTED = 30
+EVENTS = "application/x-ndjson"
+
+
+class ChatRoutes:
+    def __init__(
+        self, llm: LLM, jobs: Jobs, defaults: Mapping[str, Any], check_device: Callable[[], Awaitable[None]]
+    ) -> None:
+        self.check_device = check_device
+        self.llm, self.jobs, self.system = llm, jobs, defaults.get("system")
+        self.defaults = {name: value for name, value in defaults.items() if name != "system"}
+        # A model that was opened by its path is named after the file, and only the path finds it again.
+        self.model = os.path.abspath(llm.path) if llm.name == llm.path.stem else llm.name
+        self.turns: dict[asyncio.Task[None], PageTurn] = {}  # those that are being written, or are not on disk yet
+        self.changing = asyncio.Lock()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/chats", self.list_chats),
+            Route("/chats", self.take_turn, methods=["POST"]),
+            Route("/chats/{id}", self.show_chat),
+            Route("/chats/{id}", self.delete_chat, methods=["DELETE"]),
+            Route("/chats/{id}/stop", self.stop_reply, methods=["POST"]),
+            *(Route(path, page_file) for path in PAGE),
+        ]
+
+    def turn_of(self, chat_id: str | None) -> PageTurn | None:
+        found = (each for each in self.turns.values() if chat_id in (each.first_id, each.chat.id) and not each.released)
+        return next(found, None)
+
+    async def list_chats(self, request: Request) -> Response:
+        offset = request.query_params.get("offset", "0")
+        if not offset.isdecimal() or len(offset) > 9:
+            raise invalid("offset", "offset is not a count of chats. Send a whole number.")
+        only_in_memory = [
+            chats.Summary(each.chat.id, time.time(), each.chat.title, self.model)
+            for each in self.turns.values()
+            if each.chat.revision is None and not each.released
+        ]
+        on_disk = await asyncio.to_thread(chats.recent, CHATS_LISTED + 1, max(int(offset) - len(only_in_memory), 0))
+        found = [asdict(each) for each in only_in_memory[int(offset) :] + on_disk]
+        return json_response({"chats": found[:CHATS_LISTED], "more": len(found) > CHATS_LISTED})
+
+    async def show_chat(self, request: Request) -> Response:
+        if turn := self.turn_of(request.path_params["id"]):
+            return streamed(turn, request)
+        chat = await load(request.path_params["id"])
+        return Response(json.dumps(chat_event(chat.id, chat.messages)) + "\n", media_type=EVENTS)
+
+    async def take_turn(self, request: Request) -> Response:
+        """Answers `question`, or with `retry` the last one again. Without an `id` it begins a chat."""
+        given = Parameters(await read_object(request))
+        chat_id, retry = given.take("id", TEXT), given.take("retry", SWITCH)
+        question = None if retry else given.take("question", TEXT, required=True)
+        given.finish()
+        await self.check_device()
+        async with self.changing:
+            earlier = self.turn_of(chat_id)
+            if earlier and earlier.writing:
+                raise Failure(409, "A reply is being written in this chat. Wait for it, or stop it.")
+            chat = earlier.chat if earlier else await load(chat_id) if chat_id else self.new_chat()
+            turn = Turn(chat.messages, question_to_retry(chat) if question is None else question, replace=bool(retry))
+            options = {name: each for name, each in chat.settings.items() if name in RULES or name == "think"}
+            # A refusal comes before anything is stored, and the page still has the question as its draft.
+            reply = await asyncio.to_thread(self.llm.chat, turn.prompt, **(self.defaults | options))
+            page_turn = PageTurn(chat, turn, reply)
+            self.jobs.submit(page_turn.job)
+            if earlier:
+                await asyncio.to_thread(earlier.release)
+            chat.model = self.model
+            if self.llm.context > stored_context(chat):  # or the terminal might not fit what was said here
+                chat.settings["context"] = self.llm.context
+            await asyncio.to_thread(page_turn.save)
+            task = asyncio.create_task(page_turn.run())
+            self.turns[task] = page_turn
+            task.add_done_callback(self.turns.pop)
+        return streamed(page_turn, request)
+
+    def new_chat(self) -> chats.Chat:
+        settings = dict(self.defaults)
+        if self.llm.context != DEFAULT_CONTEXT:
+            settings["context"] = self.llm.context
+        if self.llm.kv != "f16":
+            settings["kv"] = self.llm.kv
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        return chats.Chat(self.model, messages, settings=settings)
+
+    async def stop_reply(self, request: Request) -> Response:
+        if turn := self.turn_of(request.path_params["id"]):
+            turn.job.cancel()
+        return json_response({})
+
+    async def delete_chat(self, request: Request) -> Response:
+        async with self.changing:
+            if turn := self.turn_of(request.path_params["id"]):
+                await asyncio.to_thread(turn.release)
+            await asyncio.to_thread(chats.delete, request.path_params["id"])
+        return json_response({})
+
+
+def stored_context(chat: chats.Chat) -> int:
+    context = chat.settings.get("context")
+    return context if isinstance(context, int) else DEFAULT_CONTEXT
+
+
+def question_to_retry(chat: chats.Chat) -> str:
+    if (index := last_question(chat.messages)) == len(chat.messages):
+        raise invalid("retry", "This chat has no question yet. Send one.")
+    return chat.messages[index]["content"]
+
+
+async def load(chat_id: str) -> chats.Chat:
+    try:
+        return await asyncio.to_thread(chats.load, chat_id)
+    except MobileLLMError as error:
+        raise Failure(400, str(error), "chat_unreadable") from None
+
+
+def streamed(turn: PageTurn, request: Request) -> Response:
+    async def lines() -> AsyncIterator[str]:
+        async for event in turn.events(request.is_disconnected):
+            yield json.dumps(event) + "\n"
+
+    return StreamingResponse(lines(), media_type=EVENTS)
+
+
+async def page_file(request: Request) -> Response:
+    name, media_type = PAGE[request.scope["path"]]
+    return Response((resources.files("mobile_llm.server") / "page" / name).read_bytes(), media_type=media_type)
