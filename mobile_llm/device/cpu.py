@@ -4,12 +4,15 @@ import contextlib
 import functools
 import os
 import platform
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from mobile_llm.device.android import proc_field
 
-CPUINFO, STATUS = Path("/proc/cpuinfo"), Path("/proc/self/status")
+CPUINFO = Path("/proc/cpuinfo")
+STATUS, THREAD_STATUS = Path("/proc/self/status"), Path("/proc/thread-self/status")
 CORES = Path("/sys/devices/system/cpu")
 
 # The kernel's name for each feature that matters here, and ours.
@@ -21,6 +24,9 @@ FEATURES = {
     "asimddp": "dotprod",
     "asimdhp": "fp16",
 }
+
+_last_seen: list["Core"] = []
+_pinnings: set[object] = set()  # under way
 
 
 class Core(NamedTuple):
@@ -44,16 +50,33 @@ def features() -> frozenset[str]:
 
 def usable_cores() -> list[Core]:
     """The cores that this process may use now, fastest first. Android takes the big ones from a background app."""
-    return sorted((Core(n, _top_khz(n)) for n in _allowed()), key=lambda core: (-core.top_khz, core.number))
+    global _last_seen
+    if not (_pinnings and _last_seen):
+        cores = (Core(number, _top_khz(number)) for number in allowed_numbers(STATUS))
+        _last_seen = sorted(cores, key=lambda core: (-core.top_khz, core.number))
+    return _last_seen
 
 
-def _allowed() -> set[int]:
+@contextlib.contextmanager
+def steady_view() -> Iterator[None]:
+    """While the calling thread is pinned. The process's mask is its main thread's, and would then mislead."""
+    if threading.current_thread() is threading.main_thread():
+        _pinnings.add(pinning := object())
+        try:
+            yield
+        finally:
+            _pinnings.discard(pinning)
+    else:
+        yield
+
+
+def allowed_numbers(status: Path) -> set[int]:
     """The kernels of the 8 Gen 2 and of Unisoc's chips leave idle big cores out of sched_getaffinity's answer.
 
     The status file has the mask itself, which may also name cores that are switched off or do not exist.
     """
     with contextlib.suppress(OSError, ValueError):
-        if allowed := _numbers(proc_field(STATUS, "Cpus_allowed_list")) & _numbers((CORES / "online").read_text()):
+        if allowed := _numbers(proc_field(status, "Cpus_allowed_list")) & _numbers((CORES / "online").read_text()):
             return allowed
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 

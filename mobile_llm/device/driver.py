@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mobile_llm import disk_cache
-from mobile_llm.device import forwarder, pocl, routes, toolchain
+from mobile_llm.device import affinity, forwarder, pocl, routes, toolchain
 from mobile_llm.device.profile import Profile
 from mobile_llm.device.routes import LOADER, Route
 from mobile_llm.errors import DeviceError
@@ -30,6 +30,7 @@ Progress = Callable[[str, int, int], None]  # label, done, total
 
 _opencl: Any = None
 _loading = threading.Lock()
+_earlier_threads: set[int] = set()  # those that other libraries had started before the driver was loaded
 
 
 class Failure(enum.IntEnum):
@@ -87,6 +88,7 @@ def load_opencl(progress: Progress | None = None) -> Any:
             raise DeviceError(
                 "pyopencl was imported before its driver was found.\nImport it after making the first LLM."
             )
+        _earlier_threads.update(() if _opencl else affinity.foreign_threads())
         try:
             _opencl = _opencl or _take(chosen.route, extension)
         except (OSError, ImportError, DeviceError) as error:
@@ -102,6 +104,11 @@ def find_devices(progress: Progress | None = None) -> list[tuple[Profile, Any]]:
     """Each device with its profile, GPUs first. DeviceError if there is no driver."""
     found = [(Profile.from_device(device), device) for device in _devices(load_opencl(progress))]
     return sorted(found, key=lambda pair: -_rank(pair[0]))
+
+
+def own_threads() -> set[int]:
+    """The ids of the threads that the driver has started, as far as that can be told."""
+    return affinity.foreign_threads() - _earlier_threads
 
 
 def survey(progress: Progress | None = None) -> list[Attempt]:
