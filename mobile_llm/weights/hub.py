@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from urllib.parse import quote, urlsplit
 
 import requests
+from requests.utils import get_environ_proxies, select_proxy
 
 from mobile_llm.errors import MobileLLMError
 
@@ -20,6 +21,7 @@ MAX_PAGES = 100  # of up to 1,000 files each
 LISTING_PAUSES = (0.2, 1)  # seconds between tries; few, so that being offline is reported at once
 DOWNLOAD_PAUSES = (0.2, 1, 2, 4, 8, 15, 30)  # they start again whenever the download has got further
 LONGEST_RATE_LIMIT = 30  # seconds that are waited out rather than reported
+PROXY_VARIABLES = "HTTPS_PROXY or ALL_PROXY"
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,16 @@ class _Passing(MobileLLMError):
 
 
 class Repository(contextlib.AbstractContextManager["Repository"]):
-    def __init__(self, name: str) -> None:
-        self.name = name
+    """`source` is "owner/repo", or "owner/repo@revision" with the revision as in a URL."""
+
+    def __init__(self, source: str) -> None:
+        self.name, _, revision = source.partition("@")
+        self._revision = revision or "main"
         self._endpoint = (os.environ.get("HF_ENDPOINT", "").strip() or "https://huggingface.co").rstrip("/")
         if not (address := re.fullmatch(r"https?://(?:[^/]*@)?([^/@\s]+)\S*", self._endpoint)):
             raise MobileLLMError("HF_ENDPOINT is not an http:// or https:// address. Correct it, or unset it.")
         self._host = address[1]
-        self._token = os.environ.get("HF_TOKEN", "").strip()
-        if not re.fullmatch(r"[!-~]*", self._token):
-            raise MobileLLMError("HF_TOKEN holds spaces or other characters that no token has. Set it again.")
+        self._token, self._token_source = _token()
         timeout = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")
         self._timeout = int(timeout) if re.fullmatch(r"[1-9]\d{0,5}", timeout) else 30
         self._session = requests.Session()
@@ -70,7 +73,7 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
         files: dict[str, RemoteFile] = {}
         query = "recursive=true"
         for _ in range(MAX_PAGES):
-            page = self._page(f"{self._endpoint}/api/models/{self.name}/tree/main?{query}")
+            page = self._page(f"{self._endpoint}/api/models/{self.name}/tree/{self._revision}?{query}")
             try:
                 files |= {item["path"]: _remote_file(item) for item in page.json() if item["type"] == "file"}
                 if "next" not in page.links:
@@ -125,7 +128,8 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
     @contextlib.contextmanager
     def _get_from(self, file: RemoteFile, start: int) -> Iterator[requests.Response]:
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-        with self._get(f"{self._endpoint}/{self.name}/resolve/main/{quote(file.path)}", headers) as response:
+        url = f"{self._endpoint}/{self.name}/resolve/{self._revision}/{quote(file.path)}"
+        with self._get(url, headers, download=True) as response:
             given = response.headers.get("Content-Range", "")
             if response.status_code == 206 and not given.startswith(f"bytes {start}-"):
                 raise _Passing(f"{self._host} keeps sending the wrong part of the file. Try again later.")
@@ -135,7 +139,7 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
         pauses = iter(LISTING_PAUSES)
         while True:
             try:
-                with self._get(url, {}, stream=False) as response:
+                with self._get(url, {}, download=False) as response:
                     return response
             except _Passing as failure:
                 failure.pause(pauses)
@@ -147,23 +151,35 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
         return request
 
     @contextlib.contextmanager
-    def _get(self, url: str, headers: dict[str, str], stream: bool = True) -> Iterator[requests.Response]:
+    def _get(self, url: str, headers: dict[str, str], download: bool) -> Iterator[requests.Response]:
         """The text of requests' errors is never shown, since a redirect's address holds a signature."""
         try:
-            with self._session.get(url, headers=headers, stream=stream, timeout=(10, self._timeout)) as response:
+            with self._session.get(url, headers=headers, stream=download, timeout=(10, self._timeout)) as response:
                 if response.status_code not in (200, 206):
-                    raise self._refusal(response)
+                    raise self._refusal(response, download)
                 yield response
         except requests.exceptions.SSLError:
             raise _Passing(f"No secure connection to {self._host}. Check the date and this network.") from None
-        except (requests.TooManyRedirects, ValueError):
-            raise MobileLLMError(f"{self._host} leads to no usable address. Check HF_ENDPOINT.") from None
-        except requests.RequestException:
-            raise _Passing(
-                f"Cannot reach {self._host}. Check the connection and try again: downloads resume."
+        except requests.TooManyRedirects:
+            raise self._nowhere() from None
+        except ValueError:  # requests cannot use an address: the proxy's, or one that it was led to
+            if not self._has_proxy():
+                raise self._nowhere() from None
+            raise MobileLLMError(
+                f"The proxy for {self._host} is not usable, or leads to no usable address. "
+                f"Check {PROXY_VARIABLES}: write http://HOST:PORT or socks5h://HOST:PORT."
             ) from None
+        except requests.RequestException:
+            check = f"the connection and the proxy in {PROXY_VARIABLES}," if self._has_proxy() else "the connection"
+            raise _Passing(f"Cannot reach {self._host}. Check {check} and try again: downloads resume.") from None
 
-    def _refusal(self, response: requests.Response) -> MobileLLMError:
+    def _has_proxy(self) -> bool:
+        return bool(select_proxy(self._endpoint, get_environ_proxies(self._endpoint)))
+
+    def _nowhere(self) -> MobileLLMError:
+        return MobileLLMError(f"{self._host} leads to no usable address. Check HF_ENDPOINT.")
+
+    def _refusal(self, response: requests.Response, download: bool) -> MobileLLMError:
         status = response.status_code
         if status == 429:
             # Retry-After: 42, or RateLimit: "api";r=0;t=42
@@ -174,10 +190,21 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
             return _Passing(f"{self._host} is limiting the rate of requests. Try again {when}{step}", wait)
         if status >= 500 or status == 408:
             return _Passing(f"{self._host} is failing (HTTP {status}). Try again later.")
-        if response.headers.get("X-Error-Code") == "GatedRepo":
+        code = response.headers.get("X-Error-Code")
+        if code == "GatedRepo":
             return self._gated()
+        if code == "RevisionNotFound":
+            return MobileLLMError(f"{self.name} has no branch or commit {self._revision}. Check the link.")
+        if download and status in (401, 403, 404) and not code:
+            # The file was just listed. Signed addresses expire, and each try asks the hub for a new one.
+            return _Passing(
+                f"The download host refuses {self.name} (HTTP {status}). "
+                "Try again later, or on another network: it resumes where it stopped."
+            )
         if status in (401, 403, 404):  # without a token, the hub gives 401 for a repository that does not exist
-            step = "that HF_TOKEN is valid and may read it" if self._token else "set HF_TOKEN if it is private"
+            step = "set HF_TOKEN if it is private"
+            if self._token:
+                step = f"that {self._token_source} is valid and may read it"
             return MobileLLMError(
                 f"{self.name} was not found on {self._host}, or is private (HTTP {status}). Check the name, and {step}."
             )
@@ -188,6 +215,24 @@ class Repository(contextlib.AbstractContextManager["Repository"]):
             f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
             "and set HF_TOKEN to a token of that account."
         )
+
+
+def _token() -> tuple[str, str]:
+    """The token, and what to call it. It is looked for where Hugging Face's own tools look."""
+    for source in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        if token := os.environ.get(source, "").strip():
+            break
+    else:
+        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        path = os.environ.get("HF_TOKEN_PATH") or f"{os.environ.get('HF_HOME') or f'{cache}/huggingface'}/token"
+        source = f"the token of `hf auth login` ({path})"
+        if os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() not in ("1", "ON", "YES", "TRUE"):
+            with contextlib.suppress(OSError):
+                token = Path(os.path.expanduser(path)).read_text("utf-8-sig", "replace").strip()
+    if not re.fullmatch(r"[!-~]*", token):
+        cause = f"{source[0].upper()}{source[1:]} holds spaces or other characters that no token has"
+        raise MobileLLMError(f"{cause}. Set it again.")
+    return token, source
 
 
 def _remote_file(item: dict[str, Any]) -> RemoteFile:

@@ -56,7 +56,7 @@ def from_folder(reference: Reference, progress: Progress) -> Path:
 def _needs_converting(reference: Reference, files: Collection[str]) -> bool:
     models = names.gguf_models(files)
     if "config.json" in files and any(name in files for name in checkpoint.WEIGHTS):
-        return not models or (reference.tag.upper() in llama.TYPES and not any(map(reference.picks, models)))
+        return not models or (reference.tag.upper() in llama.TYPES and not reference.among(models))
     if not models:
         raise MobileLLMError(
             f"{reference.source} holds no GGUF language model, nor a config.json with model.safetensors. "
@@ -72,9 +72,7 @@ def _download_gguf(
     file = names.choose(reference, models)
     if missing := next((part for part in part_names(file) if part not in files), None):
         raise MobileLLMError(f"{reference.source} is missing the part {missing[:200]!r}. Choose another type.")
-    by_type = Reference(reference.source, names.type_of(file))
-    clear = by_type.tag and (by_type.name == reference.name or sum(map(by_type.picks, models)) == 1)
-    model = StoredModel.new(by_type if clear else Reference(reference.source, file), file)
+    model = StoredModel.new(names.shortest(reference, file, models), file)
 
     def download(workspace: Path) -> None:
         parts = [files[part] for part in part_names(file)]

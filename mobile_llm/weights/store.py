@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,9 +31,10 @@ def resolve(
         return reference
     # A folder that still holds weights may have changed since it was converted.
     has_weights = reference.is_folder and glob.glob("*.safetensors", root_dir=reference.source)
-    if not has_weights and (matches := _matching(reference, stored())):
-        best = min(names.preference(match.file) for match in matches)
-        return _only(reference.name, [match for match in matches if names.preference(match.file) == best]).path
+    models = [each for each in stored() if reference.is_folder or not names.COMPANION.search(each.file)]
+    if not has_weights and (matches := _matching(reference, models)):
+        best = names.best([match.file for match in matches])
+        return _only(reference.name, [match for match in matches if match.file in best]).path
     if reference.is_folder and not os.path.isdir(reference.source):
         raise MobileLLMError(f"{reference.source} does not exist. Check the path, or see `mobile-llm list`.")
 
@@ -100,5 +102,8 @@ def _only(name: str, matches: list[StoredModel]) -> StoredModel:
 
 def _matching(reference: Reference, models: list[StoredModel]) -> list[StoredModel]:
     """A model keeps the name that it was pulled under, wherever the catalogue points later."""
-    named = [model for model in models if model.name == reference.name]
+    spelled = (
+        replace(reference, tag=reference.tag.upper()) if names.TYPE.fullmatch(reference.tag.upper()) else reference
+    )
+    named = [model for model in models if model.name == spelled.name]
     return named or [model for model in models if model.source == reference.key and reference.picks(model.file)]

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import select
+import socket
 import threading
 from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 Request = namedtuple("Request", "path range token")
@@ -22,7 +25,7 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos = {}  # name -> {path: bytes}
+        self.repos = {}  # name, or "name@revision" -> {path: bytes}
         self.requests = []
         self.page_size = 1000
         self.link_host = self.url
@@ -54,11 +57,13 @@ class Handler(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         hub.requests.append(Request(self.path, self.headers["Range"], self.headers["Authorization"]))
         listing = url.path.startswith("/api/models/")
-        owner, name, _, _, *path = unquote(url.path).removeprefix("/api/models")[1:].split("/")
+        owner, name, _, revision, *path = map(unquote, url.path.removeprefix("/api/models")[1:].split("/"))
+        at = "" if revision == "main" else f"@{revision}"
         if answers := hub.listing_answers if listing else hub.download_answers:
             self.answer(*answers.pop(0))
-        elif (files := hub.repos.get(f"{owner}/{name}")) is None:
-            self.answer(401, {"X-Error-Code": "RepoNotFound"}, b"")
+        elif (files := hub.repos.get(f"{owner}/{name}{at}")) is None:
+            status, code = (404, "RevisionNotFound") if f"{owner}/{name}" in hub.repos else (401, "RepoNotFound")
+            self.answer(status, {"X-Error-Code": code}, b"")
         elif listing:
             self.list(files, url)
         elif hub.redirect_to:
@@ -88,3 +93,28 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
+
+
+class SocksProxy(ThreadingTCPServer):
+    """SOCKS 5 with no authentication. Whatever IPv4 address is asked for, it connects to `hub`."""
+
+    daemon_threads = True
+
+    def __init__(self, hub):
+        super().__init__(("127.0.0.1", 0), Tunnel)
+        self.hub, self.tunnels = hub, 0
+        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
+
+
+class Tunnel(StreamRequestHandler):
+    def handle(self):
+        _, methods = self.rfile.read(2)
+        self.rfile.read(methods)
+        self.wfile.write(b"\5\0")
+        assert self.rfile.read(10).startswith(b"\5\1\0\1")  # CONNECT, then the address and the port
+        self.wfile.write(b"\5\0\0\1" + bytes(6))
+        self.server.tunnels += 1
+        with socket.create_connection(self.server.hub.server_address) as far:
+            other = {far: self.connection, self.connection: far}
+            while data := (source := select.select(other, [], [])[0][0]).recv(1 << 16):
+                other[source].sendall(data)

@@ -56,8 +56,36 @@ def test_a_tag_is_never_matched_loosely(tag):
         names.choose(Reference("me/qwen", tag), names.gguf_models(FILES))
 
 
+@pytest.mark.parametrize(
+    ("tag", "meant", "others"),
+    [
+        ("", "Phi-3-mini-4k-instruct-q4", ["Phi-3-mini-4k-instruct-fp16"]),
+        ("fp16", "Phi-3-mini-4k-instruct-fp16", ["Phi-3-mini-4k-instruct-q4"]),
+        ("", "a-Q4_1", ["a-Q8_0", "a-Q4_0_4_4", "a-Q3_K_M"]),
+        ("", "a-Q3_K_M", ["a-F16", "a-Q2_K", "a"]),
+        ("", "a-F16", ["a-F32", "a-BF16"]),
+        ("", "a-Q8_0", ["dflash-a-Q4_0", "eagle3-a-Q4_0", "dspark_a-Q4_0", "a-DFlash-Q4_0", "a-draft-Q4_0"]),
+        ("", "a-MTP-Q4_0", ["a-MTP-Q8_0", "mtp-a-Q4_0"]),
+        ("a-draft-Q4_0.gguf", "a-draft-Q4_0", ["a-Q4_0"]),
+        ("Q4_K_XL", "a-UD-Q4_K_XL", ["a-Q4_K_M"]),
+        ("Q4_K_M", "a-Q4_K_M", ["a-UD-Q4_K_M"]),
+        ("", "a-Q4_0", ["a-QAD-Q4_0", "a-qat-Q4_0"]),
+        ("", "a-QAD-Q4_0", ["a-Q4_K_M"]),
+        ("a-Q4_0.gguf", "a-Q4_0", ["old/a-Q4_0"]),
+    ],
+)
+def test_the_file_that_was_meant_is_chosen(tag, meant, others):
+    files = [f"{name}.gguf" for name in (*others, meant)]
+    assert names.choose(Reference("me/a", tag), names.gguf_models(files)) == files[-1]
+
+
+def test_a_drafter_does_not_supply_a_type_that_the_model_lacks():
+    with pytest.raises(MobileLLMError, match="has no Q4_0"):
+        names.choose(Reference("me/a", "Q4_0"), ["a-Q8_0.gguf", "a-draft-Q4_0.gguf"])
+
+
 def test_a_tie_is_broken_only_by_the_catalogue():
-    models = ["gemma-3-1b-it-Q4_K_M.gguf", "gemma-3-1b-it-draft-Q4_K_M.gguf"]
+    models = ["gemma-3-1b-it-Q4_K_M.gguf", "gemma-3-1b-it-pruned-Q4_K_M.gguf"]
     assert names.choose(names.parse("gemma3-1b"), models) == models[0]
     with pytest.raises(MobileLLMError, match="several such files"):
         names.choose(Reference("me/gemma", "Q4_K_M"), models)

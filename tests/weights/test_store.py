@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.checkpoints import checkpoint, save
-from support.fake_hub import FakeHub, listed
+from support.fake_hub import FakeHub, SocksProxy, listed
 from support.gguf_bytes import gguf, number, split_model, tensor, text, tiny_model
 
 from mobile_llm.cli.main import execute
@@ -41,12 +41,14 @@ def elsewhere():
 
 
 @pytest.fixture(autouse=True)
-def hub(monkeypatch, pauses):
+def hub(monkeypatch, pauses, tmp_path):
     server = FakeHub()
     server.repos["me/tiny"] = {"README.md": b"Hi", "tiny-Q4_0.gguf": MODEL, "tiny-Q8_0.gguf": SMALL}
     monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
     yield server
     server.close()
 
@@ -115,6 +117,93 @@ def test_files_of_one_type_are_kept_apart(hub):
     assert [store.resolve(name).read_bytes() for name in names()] == [SMALL, MODEL]
     with pytest.raises(MobileLLMError, match="could be any of"):
         store.resolve("me/two:Q4_0")
+
+
+@pytest.mark.parametrize(
+    ("link", "revision", "file"),
+    [
+        ("?show_file_info=tiny-Q8_0.gguf", "", "tiny-Q8_0.gguf"),
+        ("/tree/main?library=x&show_file_info=new%2Fa+b-Q6_K.gguf#top", "", "new/a+b-Q6_K.gguf"),
+        ("/tree/main/new", "", "new/a+b-Q6_K.gguf"),
+        (":Q8_0?local-app=llama.cpp", "", "tiny-Q8_0.gguf"),
+        (f"/resolve/{'1a' * 20}/tiny-Q4_0.gguf?download=true", f"@{'1a' * 20}", "tiny-Q4_0.gguf"),
+        ("/blob/refs%2Fpr%2F3/tiny-Q4_0.gguf", "@refs/pr/3", "tiny-Q4_0.gguf"),
+        ("/resolve/refs/pr/3/tiny-Q4_0.gguf", "@refs/pr/3", "tiny-Q4_0.gguf"),
+        ("/tree/V2", "@V2", "tiny-Q4_0.gguf"),
+    ],
+)
+def test_a_link_gives_the_file_that_it_shows(hub, link, revision, file):
+    usual = store.resolve("me/tiny")
+    hub.repos.setdefault(f"me/tiny{revision}", {})[file] = meant = tiny_model(seed=5)
+    path = store.resolve(f"https://www.huggingface.co/me/tiny{link}")
+    assert path.read_bytes() == meant
+    hub.requests.clear()
+    assert store.resolve(f"hf.co/me/tiny{link}") == path and store.resolve("me/tiny") == usual
+    assert {store.resolve(name) for name in names()} == {usual, path} and hub.requests == []
+
+
+def test_a_revision_that_is_absent_is_named():
+    with pytest.raises(MobileLLMError, match="no branch or commit v9"):
+        store.resolve("hf.co/me/tiny/tree/v9")
+
+
+def test_a_stored_variant_does_not_pass_for_the_plain_type(hub):
+    hub.repos["me/qad"] = {"a-QAD-Q4_0.gguf": SMALL, "a-Q4_0.gguf": MODEL, "a-UD-Q4_K_XL.gguf": tiny_model(seed=2)}
+    for _ in range(2):
+        hub.requests.clear()
+        pulled = [store.resolve(f"me/qad:{tag}").read_bytes() for tag in ("QAD-Q4_0", "Q4_0", "q4_k_xl")]
+        assert pulled == list(hub.repos["me/qad"].values())
+    assert hub.requests == []
+
+
+def test_a_drafter_that_was_stored_as_the_model_is_passed_over():
+    fields = {"format": 1, "name": "me/tiny:Q4_0", "source": "me/tiny", "file": "dflash-Q4_0.gguf", "stamp": ""}
+    save(models_dir() / "any", {"model.json": json.dumps(fields).encode(), "dflash-Q4_0.gguf": SMALL})
+    assert store.resolve("me/tiny").read_bytes() == MODEL
+
+
+def test_a_refusal_by_the_download_host_is_retried_at_a_new_address(hub, elsewhere):
+    hub.redirect_to, elsewhere.repos = elsewhere.url, hub.repos
+    elsewhere.download_answers = [(403, {}, b"Request has expired")] * 2
+    assert store.resolve("me/tiny").read_bytes() == MODEL and len(hub.downloads) == 3
+    elsewhere.download_answers = [(403, {}, b"")] * 100
+    with pytest.raises(MobileLLMError, match=r"download host refuses me/tiny \(HTTP 403\)"):
+        store.resolve("me/tiny:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("variables", "sent"),
+    [
+        ({}, "Bearer hf_home"),
+        ({"HF_HOME": "", "XDG_CACHE_HOME": "."}, "Bearer hf_home"),
+        ({"HF_TOKEN_PATH": "other"}, "Bearer hf_other"),
+        ({"HF_TOKEN": "hf_set"}, "Bearer hf_set"),
+        ({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, None),
+    ],
+)
+def test_the_token_of_a_login_is_used(hub, monkeypatch, tmp_path, variables, sent):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "huggingface", {"token": b"hf_home\r\n"})
+    Path("other").write_text("hf_other")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    store.resolve("me/tiny:Q8_0")
+    assert {request.token for request in hub.requests} == {sent}
+
+
+def test_a_socks_proxy_is_used_and_a_bad_one_is_named(hub, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with SocksProxy(hub) as proxy:
+        address = f"127.0.0.1:{proxy.server_address[1]}"
+        monkeypatch.setenv("ALL_PROXY", f"socks5://{address}")
+        assert store.resolve("me/tiny").read_bytes() == MODEL and proxy.tunnels == 2
+        proxy.shutdown()
+    for scheme in ("socks5", "socks9"):
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://me:secret@{address}")
+        with pytest.raises(MobileLLMError, match="ALL_PROXY") as refusal:
+            store.resolve("me/tiny:Q8_0")
+        assert "secret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("ranges", [True, False])
