@@ -1,37 +1,39 @@
-"""Works through a file of prompts so that a kill at any moment loses and repeats nothing.
-
-The file of replies is the only record. Each of its lines carries a `key`, made from its prompt's content, so prompts
-may be added, moved or removed between runs.
-"""
+"""Reads a file of prompts, and answers many of them at a time."""
 
 import collections
-import contextlib
-import errno
-import fcntl
-import hashlib
-import io
+import difflib
+import functools
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mobile_llm.apps.chats import well_formed
-from mobile_llm.errors import MobileLLMError
-from mobile_llm.storage import cache_dir
+from mobile_llm.apps import parameters
+from mobile_llm.apps.batch_output import ReplyFile, fingerprint
+from mobile_llm.apps.parameters import OBJECT, TEXT, Parameters
+from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.text.messages import clean_messages
 
 if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
     from mobile_llm.engine.reply import Reply
 
-FORMAT = 1
-OPENING = b'{"format": 1, "key": "'  # how each of our lines begins
-ROW_OPTIONS = (
-    *("system", "think", "schema", "max_tokens", "temperature", "top_k", "top_p", "min_p"),
-    *("repeat_penalty", "presence_penalty", "frequency_penalty", "seed", "stop", "ignore_eos"),
+IN_FLIGHT = 1
+# The fields that ask something of the model, here or in other engines. Any other is the user's own, and is only copied.
+OPTION_FIELDS = (
+    *parameters.SAMPLING,
+    *(synonym for synonyms in parameters.SYNONYMS.values() for synonym in synonyms),
+    *("n", "best_of", "echo", "logprobs", "top_logprobs", "typical_p", "mirostat", "drop_old_turns"),
+    *("model", "system", "schema", "response_format", "logit_bias", "tools", "tool_choice", "parallel_tool_calls"),
+    *("think", "reasoning_effort", "chat_template_kwargs"),
+    *("enable_thinking", "system_prompt", "stop_sequences", "num_predict", "max_output_tokens", "min_tokens"),
+    *("functions", "function_call", "grammar", "json_schema", "guided_json", "do_sample", "num_ctx"),
 )
+CUT_JSON: dict[str | None, str] = {
+    "length": "Its JSON was cut off at the token limit. Give the line a higher max_tokens.",
+    "context": "Its JSON was cut off by the end of the context. Run again with a larger --context.",
+}
+SHORTEST_MISSPELT = 8  # characters: a shorter field that is near an option's name, like "speed", is a word of its own
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,17 @@ class Prompt:
     fields: dict[str, Any]  # the input's object
 
 
-def fingerprint(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+@dataclass(frozen=True)
+class Settings:
+    """What holds for each prompt that does not say otherwise."""
+
+    options: Mapping[str, Any]  # of sampling, and `system`, `think` and `schema`
+    raw: bool = False
+    firm: Collection[str] = ()  # those that are refused beside a schema that they cannot go with; the rest give way
+
+    def under_schema(self) -> dict[str, Any]:
+        dropped = set(parameters.NOT_WITH_SCHEMA) - set(self.firm)
+        return {name: value for name, value in self.options.items() if name not in dropped}
 
 
 def parse_prompts(text: str, name: str) -> list[Prompt]:
@@ -62,7 +73,7 @@ def parse_prompts(text: str, name: str) -> list[Prompt]:
                 f'{name}, line {number}, is not JSON ({cause}).\nWrite one object a line, like {{"prompt": "Hi"}}.'
             ) from None
         if problem := fault_of(fields):
-            raise MobileLLMError(f"{name}, line {number}: {problem}.")
+            raise MobileLLMError(f"{name}, line {number}: {problem}")
         seen[content] += 1
         prompts.append(Prompt(number, f"{content}-{seen[content]}", fields))
     if not prompts:
@@ -71,132 +82,112 @@ def parse_prompts(text: str, name: str) -> list[Prompt]:
 
 
 def fault_of(fields: object) -> str | None:
-    if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
-        return 'each line must be an object with either "prompt" or "messages"'
-    if "prompt" in fields and not (isinstance(fields["prompt"], str) and fields["prompt"].strip()):
-        return '"prompt" must be text, and not empty'
-    if "messages" in fields and not (fields["messages"] and well_formed("", fields["messages"])):
-        return '"messages" must be a list of objects that each have a "role" and text as "content"'
-    if not isinstance(fields.get("system"), str | None):
-        return '"system" must be text'
+    if not isinstance(fields, dict) or (fields.get("prompt") is None) == (fields.get("messages") is None):
+        return 'each line must be an object with either "prompt" or "messages".'
+    if fields.get("messages") is not None:
+        try:
+            clean_messages(fields["messages"])
+        except MobileLLMError as error:
+            return str(error)
+    elif not (isinstance(fields["prompt"], str) and fields["prompt"].strip()):
+        return '"prompt" must be text, and not empty.'
     return None
 
 
-def start_reply(llm: "LLM", fields: Mapping[str, Any], *, raw: bool = False, **defaults: Any) -> "Reply":
-    """Begin on a "prompt" or "messages". The ROW_OPTIONS among the fields go before the defaults."""
-    options = defaults | {name: fields[name] for name in ROW_OPTIONS if fields.get(name) is not None}
-    for name, value in options.items():
-        if isinstance(value, float) and value.is_integer():  # tables export a count as 5.0
-            options[name] = int(value)
-    if raw:
-        if "messages" in fields or options.keys() & {"system", "think"}:
-            raise MobileLLMError("--raw uses no chat template, so it takes no messages, system message or thinking.")
-        return llm.generate(fields["prompt"], **options)
+@functools.lru_cache(1024)
+def misspelt_option(field: str) -> str | None:
+    packed = {name.replace("_", ""): name for name in OPTION_FIELDS if len(name) > 1}
+    spelling = "".join(filter(str.isalnum, field[:100].lower()))
+    close = difflib.get_close_matches(spelling, packed, 1, 0.87 if len(spelling) >= SHORTEST_MISSPELT else 1)
+    return packed[close[0]] if close else None
+
+
+def read_options(llm: "LLM", fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A line's own options."""
+    for name in fields:
+        if name not in OPTION_FIELDS and (meant := misspelt_option(name)):
+            raise MobileLLMError(f"There is no option {name[:60]!r}. Write {meant}, or move the field into metadata.")
+    asked = {name: fields[name] for name in OPTION_FIELDS if name in fields}
+    # Tables export a count as 5.0.
+    asked |= {name: int(value) for name, value in asked.items() if isinstance(value, float) and value.is_integer()}
+    given = Parameters(asked)
+    parameters.check_model(given.take("model", TEXT), parameters.model_names(llm))
+    options = parameters.read_sampling(given) | parameters.read_thinking(given)
+    schema, formatted = given.take("schema", OBJECT), parameters.read_response_format(given)
+    if schema is not None and formatted not in (None, schema):
+        raise MobileLLMError("schema and response_format disagree. Give one of them.")
+    options |= {"system": given.take("system", TEXT), "tools": given.take("tools") or None}
+    options["schema"] = formatted if schema is None else schema
+    given.finish()
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def start_reply(llm: "LLM", fields: Mapping[str, Any], settings: Settings) -> tuple["Reply", bool]:
+    """The reply to a "prompt" or "messages", and whether it is under a schema."""
+    own = read_options(llm, fields)
+    is_json = "schema" in own or "schema" in settings.options
+    options = {**(settings.under_schema() if is_json else settings.options), **own}
+    if is_json and "tools" in options:
+        raise MobileLLMError("A reply under a schema cannot call tools. Leave out one of them.")
+    if settings.raw:
+        if fields.get("messages") or options.keys() & {"system", "think", "tools"}:
+            raise MobileLLMError("--raw uses no chat template, so it takes no messages, system, think or tools.")
+        return llm.generate(fields["prompt"], **options), is_json
     messages = fields.get("messages") or [{"role": "user", "content": fields["prompt"]}]
-    if (system := options.pop("system", None)) and messages[0]["role"] != "system":
+    system = options.pop("system", None)
+    if own.get("system"):
         messages = [{"role": "system", "content": system}, *messages]
-    return llm.chat(messages, drop_old_turns=False, **options)
+    return llm.chat(parameters.with_system(messages, system), drop_old_turns=False, **options), is_json
 
 
 def outcome(reply: "Reply") -> dict[str, Any]:
     """A finished reply as JSON."""
     names = ("text", "thinking", "finish_reason", "prompt_tokens", "cached_tokens", "generated_tokens")
-    return {name: getattr(reply, name) for name in names} | {
-        "prefill_seconds": round(reply.prefill_seconds, 4),
-        "decode_seconds": round(reply.decode_seconds, 4),
-    }
+    calls = {"tool_calls": [call.to_openai() for call in reply.tool_calls]} if reply.tool_calls else {}
+    seconds = {name: round(getattr(reply, name), 4) for name in ("prefill_seconds", "decode_seconds")}
+    return {name: getattr(reply, name) for name in names} | calls | seconds
 
 
-class ReplyFile:
-    """The output, locked against a second run. `settings` is all that decides the replies but for the prompts."""
-
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        if path.exists() and not path.is_file():
-            raise MobileLLMError(f"{path} is not a regular file, so a run could not resume from it. Name a file.")
-        self.path = path
-        self.settings = fingerprint(settings)
-        with contextlib.ExitStack() as self.opened:
-            self.file = self.opened.enter_context(io.FileIO(path, "a", opener=partial(os.open, mode=0o600)))
-            self.lock()
-            self.done = set(self.recover())
-            self.close = self.opened.pop_all().close
-
-    def lock(self) -> None:
-        try:
-            try:
-                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK):
-                    raise
-                # A file system without locks, as shared storage can be: a file of ours stands in.
-                stand_in = cache_dir() / "locks" / fingerprint(os.path.realpath(self.path))
-                stand_in.parent.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(self.opened.enter_context(stand_in.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise MobileLLMError(f"Another run is writing {self.path}. Let it finish, or stop it.") from None
-
-    def recover(self) -> Iterator[str]:
-        """The keys that are answered. A last line that a kill tore is cut off; anything else strange is refused."""
-        whole, line = 0, b"\n"
-        with self.path.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    row = json.loads(line) if line.strip() else None
-                except (ValueError, RecursionError):
-                    # After a flat battery the end of a file can read as zeros.
-                    if not line.endswith(b"\n") and OPENING.startswith(line.rstrip(b"\0")[: len(OPENING)]):
-                        self.file.truncate(whole)
-                        return
-                    row = {}
-                if line.strip():
-                    yield self.key_of(row, number)
-                whole += len(line)
-        if not line.endswith(b"\n"):
-            self.file.write(b"\n")
-
-    def key_of(self, row: object, number: int) -> str:
-        if not isinstance(row, dict) or row.get("format") != FORMAT or not isinstance(row.get("key"), str):
-            raise MobileLLMError(
-                f"{self.path}, line {number}, is not a reply from a batch. Remove the line, or name another --output."
-            )
-        if row.get("settings") != self.settings:
-            raise MobileLLMError(
-                f"{self.path} has replies from another model, system message, schema or sampling flags.\n"
-                "Run it again as it was begun, or name another --output."
-            )
-        return row["key"]
-
-    def add(self, prompt: Prompt, reply: "Reply") -> None:
-        row = {"format": FORMAT, "key": prompt.key, "settings": self.settings, "line": prompt.line}
-        row |= {"id": prompt.fields["id"]} if "id" in prompt.fields else {}
-        row |= outcome(reply) | {"input": prompt.fields}
-        data = (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
-        try:
-            while data:
-                data = data[self.file.write(data) :]
-            os.fsync(self.file.fileno())
-        except OSError as error:
-            raise MobileLLMError(
-                f"Cannot write {self.path}: {error.strerror}. Make room, then run the same command to go on."
-            ) from None
-        self.done.add(prompt.key)
-
-
-def answer(llm: "LLM", prompt: Prompt, replies: ReplyFile, settings: Mapping[str, Any], while_charging: bool) -> bool:
-    """Add one reply, or say why not. False if the battery is too low for more; a reply that it cut is not kept."""
-    while True:
-        if while_charging:
+def answer(
+    llm: "LLM", prompts: Iterable[Prompt], output: ReplyFile, settings: Settings, while_charging: bool
+) -> Iterator[Prompt]:
+    """Store each reply as it ends, or say why there is none, and yield its prompt. A low battery ends it early."""
+    waiting = collections.deque(prompts)
+    running: dict[Reply, tuple[Prompt, bool]] = {}
+    if while_charging:
+        llm.governor.wait_until_charging()
+    while waiting or running:
+        if while_charging and llm.governor.readings().plugged is False:
             llm.governor.wait_until_charging()
-        try:
-            reply = start_reply(llm, prompt.fields, **settings)
-        except MobileLLMError as error:
-            llm.notify(f"Line {prompt.line} is not answered: {error}")
-            return True
-        for _ in reply:
-            if while_charging and llm.governor.readings().plugged is False:
-                llm.governor.wait_until_charging()
-        if reply.finish_reason != "battery":
-            replies.add(prompt, reply)
-            return while_charging or not llm.governor.low_battery
-        if not while_charging:
-            return False
+        if waiting and len(running) < IN_FLIGHT:
+            prompt = waiting.popleft()
+            try:
+                reply, is_json = start_reply(llm, prompt.fields, settings)
+            except MobileLLMError as error:
+                llm.notify(f"Line {prompt.line} is not answered: {error}")
+                yield prompt
+            else:
+                running[reply] = prompt, is_json
+            continue
+        for reply in list(running):
+            prompt, is_json = running[reply]
+            try:
+                if next(reply, None) is not None:
+                    continue
+                fault = CUT_JSON.get(reply.finish_reason) if is_json else None
+            except DeviceError:
+                raise
+            except MobileLLMError as error:
+                fault = str(error)
+            del running[reply]
+            if not while_charging and (llm.governor.low_battery or reply.finish_reason == "battery"):
+                waiting.clear()
+            if reply.finish_reason == "battery":  # a reply that it cut is not kept
+                waiting.extendleft([prompt] if while_charging else [])
+                continue
+            if fault:
+                llm.notify(f"Line {prompt.line} is not answered: {fault}")
+            else:
+                identity = {"id": prompt.fields["id"]} if "id" in prompt.fields else {}
+                output.add(prompt.key, prompt.line, identity | outcome(reply) | {"input": prompt.fields})
+            yield prompt

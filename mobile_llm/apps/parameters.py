@@ -4,10 +4,13 @@ import json
 import re
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mobile_llm.engine.options import RULES, SWITCH, Rule, check
 from mobile_llm.errors import MobileLLMError
+
+if TYPE_CHECKING:
+    from mobile_llm.engine.llm import LLM
 
 MAX_STOPS, MAX_STOP_LENGTH = 32, 1000
 # The options that the engine takes under the same name.
@@ -32,7 +35,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "verbosity": ["medium"],
     "cache_prompt": [True],
     "prompt_cache_retention": ["in_memory"],
-    "stream": [False],
     "logprobs": [False],
     "top_logprobs": [0],
     "typical_p": [1],
@@ -90,9 +92,13 @@ class Parameters:
                 raise ParameterError(name, f"{name} can only be {only} here. Leave it out.", "unsupported_value")
 
 
+def model_names(llm: "LLM") -> list[str]:
+    return [llm.name, llm.path.name, llm.path.stem, str(llm.path)]
+
+
 def check_model(asked: str | None, names: Collection[str]) -> None:
     if asked and asked.lower() not in {name.lower() for name in names} and not MODEL_ALIAS.fullmatch(asked):
-        message = f"This process runs {next(iter(names))!r}, not {asked[:80]!r}. Ask for that, or leave out model."
+        message = f"mobile-llm runs {next(iter(names))!r}, not {asked[:80]!r}. Ask for that, or leave out model."
         raise UnknownModelError("model", message, "model_not_found")
 
 
@@ -158,6 +164,6 @@ def read_response_format(given: Parameters) -> dict[str, Any] | None:
 
 def with_system(messages: list[dict[str, Any]], system: str | None) -> list[dict[str, Any]]:
     """A default system message gives way to the chat's own."""
-    if not system or any(message["role"] in ("system", "developer") for message in messages):
+    if not system or messages[0]["role"] in ("system", "developer"):
         return messages
     return [{"role": "system", "content": system}, *messages]

@@ -161,7 +161,7 @@ def checked_setting(key: str, value: object) -> tuple[str, Any]:
         items = [flag.type.convert(item, None, None) for item in items]
     except click.BadParameter as error:
         raise ValueError(f"{key}: {error.message}") from None
-    return name, tuple(items) if flag.multiple else items[0]
+    return name, tuple(filter(None, items)) if flag.multiple else items[0]
 
 
 def given(flags: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

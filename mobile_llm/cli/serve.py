@@ -34,7 +34,9 @@ def command(model: str | None, host: str, port: int, api_key: str | None, **flag
         raise MobileLLMError("--host is empty. Give an address, or leave it out.")
     key = access.stored_key() if api_key is None else access.checked_key(api_key, "--api-key")
     with hosting.listen(host, port) as listener, options.open_llm(model, flags) as llm:
-        llm.tokenizer  # noqa: B018 (built now, so that a bad one is refused before any client comes)
+        llm.generate(
+            "?", **options.sampling(flags)
+        )  # never read: a bad tokenizer or flag is refused before clients come
         llm.progress = None
         if not access.is_loopback(listener):
             terminal.notify(f"Other devices can reach {host}, and the key and the chats travel unencrypted.")

@@ -7,12 +7,19 @@ from pathlib import Path
 
 import pytest
 
-from mobile_llm.apps import batch
+from mobile_llm.apps.batch_output import ReplyFile
 from mobile_llm.power.readings import Readings
+from mobile_llm.storage import config_dir
 
 pytest_plugins = ["support.commands"]
 BATCH = ("run", "model.gguf", "--batch", "in.jsonl", "--output", "out.jsonl")
 OUTPUT = Path("out.jsonl")
+OLD_ROW = (  # as release 0.1.0 wrote it
+    '{"format": 1, "key": "2d21c43962ec9dcdac90-1", "settings": "76785f291d7b0efff067", "line": 1, "id": 1, "t'
+    'ext": "\\"A\\"", "thinking": "", "finish_reason": "stop", "prompt_tokens": 30, "cached_tokens": 0, "generat'
+    'ed_tokens": 3, "prefill_seconds": 0.0004, "decode_seconds": 0.0002, "input": {"id": 1, "prompt": "a", "ma'
+    'x_completion_tokens": 5}}'
+)
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +81,69 @@ def test_a_refused_row_stops_no_other_and_is_tried_again(command):
     assert texts() == ["A", "C", "X" * 200]
 
 
+def test_a_line_may_use_the_fields_of_a_request(command):
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": 5}}}
+    write(
+        {"prompt": "abc", "max_completion_tokens": 2, "model": "gpt-4o", "n": 1, "speed": 3, "prompt_id": 1},
+        {"prompt": "abc", "response_format": form},
+        {"prompt": "abc", "logit_bias": {str(ord("z")): 100}, "max_tokens": 2, "messages": None},
+        {"prompt": "a.b", "stop": "", "max_tokens": -1, "seed": -1},
+        {"messages": [{"role": "developer", "content": "own"}, {"role": "user", "content": "d"}], "system": "too"},
+    )
+    config_dir().mkdir(parents=True)
+    (config_dir() / "config.toml").write_text('stop = "."')
+    assert command(*BATCH).status == 0
+    assert texts() == ["AB", "5", "zz", "A.B", "D"]
+    assert any("too" in prompt and "own" in prompt for prompt in command.llm.prompts)
+
+
+def test_a_line_with_tools_keeps_its_calls(command):
+    command.replies = ['<tool_call>{"name": "time", "arguments": {}}</tool_call>']
+    write({"prompt": "When?", "tools": [{"type": "function", "function": {"name": "time"}}]})
+    command(*BATCH)
+    assert [call["function"]["name"] for call in json.loads(OUTPUT.read_text())["tool_calls"]] == ["time"]
+
+
+def test_what_a_line_cannot_have_is_refused_by_name(command):
+    fields = {"n": 2, "logprobs": True, "temprature": 0, "maxTokens": 5, "grammar": "x", "model": "other", "system": 1}
+    write(*({"prompt": "a", name: value} for name, value in fields.items()), "b")
+    status, _, err = command(*BATCH)
+    assert (status, texts()) == (1, ["B"])
+    for number, (name, notice) in enumerate(zip(fields, err.splitlines(), strict=False), 1):
+        assert notice.startswith(f"Line {number} is not answered") and re.search(rf"\b{name}\b", notice)
+
+
+def test_json_that_is_cut_off_is_not_an_answer(command):
+    long = {"const": "x" * 100}
+    write({"prompt": "a", "schema": long}, {"prompt": "b", "schema": long, "max_tokens": 3}, "c")
+    status, _, err = command(*BATCH, "-c", 80)
+    assert (status, texts()) == (1, ["C"]) and "--context" in err and "max_tokens" in err
+    assert "2 of 3" in command(*BATCH).err
+    assert texts() == ["C", json.dumps("x" * 100)]
+
+
+def test_other_weights_of_the_same_name_and_size_are_refused(command):
+    Path("model.gguf").write_bytes(bytes(100_000))
+    write("a")
+    command(*BATCH)
+    write("a", "b")
+    Path("model.gguf").write_bytes(bytes(54_321) + b"\1" + bytes(45_678))
+    assert "another model" in command(*BATCH).err and texts() == ["A"]
+    Path("model.gguf").write_bytes(bytes(100_000))
+    assert command(*BATCH).status == 0 and texts() == ["A", "B"]
+
+
+def test_an_output_of_the_first_release_resumes(command):
+    OUTPUT.write_text(old := OLD_ROW + "\n")
+    write({"id": 1, "prompt": "a", "max_completion_tokens": 5}, "b")
+    Path("s.json").write_text("{}")
+    command.replies = ['"B"']
+    config_dir().mkdir(parents=True)
+    (config_dir() / "config.toml").write_text('stop = "."\ntemperature = 0\nseed = 3')
+    assert command(*BATCH, "--system", "s", "--schema", "s.json", "-n", 9).status == 0
+    assert OUTPUT.read_text().startswith(old) and texts() == ['"A"', '"B"']
+
+
 def battery(command, monkeypatch, reading):
     def install(llm):
         for name in ("latest", "settled"):
@@ -119,7 +189,7 @@ def test_a_second_run_is_refused(command, monkeypatch, has_locks):
 
     monkeypatch.setattr(fcntl, "flock", flock)
     write("a")
-    with contextlib.closing(batch.ReplyFile(OUTPUT, {})):
+    with contextlib.closing(ReplyFile(OUTPUT, Path("model.gguf"), {})):
         assert "Another run" in command(*BATCH).err
     assert OUTPUT.read_bytes() == b""
     assert command(*BATCH).status == 0

@@ -29,6 +29,53 @@ def test_files_and_stdin_go_before_the_prompt(command):
     assert "user\na.TXT:\none\ntwö\n\npiped\n\nWhy?<|im_end|>" in command.llm.prompts[0]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model.gguf -f a.md b.md c.md Why so",
+        "model.gguf Why so -f a.md b.md c.md",
+        "-f a.md b.md c.md model.gguf Why so",
+    ],
+)
+def test_every_file_of_a_pattern_is_read(command, line):
+    for name in "abc":
+        Path(f"{name}.md").write_text(name.upper())
+    command("run", *line.split())
+    assert "user\na.md:\nA\n\nb.md:\nB\n\nc.md:\nC\n\nWhy so<|im_end|>" in command.llm.prompts[0]
+    assert "takes one file" in command(*RUN, "--schema", "a.md", "b.md", "Why?").err
+
+
+@pytest.mark.parametrize(
+    "words, model, prompt",
+    [
+        (["Why is 1:2 and/or model.gguf"], "mine", "Why is 1:2 and/or model.gguf"),
+        (["Say", "hi"], "mine", "Say hi"),
+        (["Hi"], "mine", "Hi"),
+        ([], "mine", ""),
+        (["model.gguf", "Hi"], "model.gguf", "Hi"),
+        (["me/repo:Q4_0", "Hi"], "me/repo:Q4_0", "Hi"),
+        (["my models/typo.gguf", "Hi"], "my models/typo.gguf", "Hi"),
+        (["smolm2-360", "Hi"], "smolm2-360", "Hi"),
+        (["mistral", "Say hi"], "mistral", "Say hi"),
+    ],
+)
+def test_the_configured_model_answers_unless_one_is_named(command, words, model, prompt):
+    configure('model = "mine"')
+    command("run", *words, stdin="piped")
+    assert command.opened[0][0] == model
+    assert f"piped\n\n{prompt}".strip() + "<|im_end|>" in command.llm.prompts[0]
+
+
+def test_a_prompt_with_no_model_is_told_so(command):
+    assert "set `model` in config.toml" in command("run", "Say hi").err
+
+
+def test_a_seed_of_minus_one_is_random(command):
+    configure("seed = 1\ntemperature = 1000\nmax_tokens = 20\nignore_eos = true")
+    assert command(*RUN, "x").out == command(*RUN, "x").out
+    assert command(*RUN, "x", "--seed", -1).out != command(*RUN, "x", "--seed", -1).out
+
+
 def test_raw_adds_nothing(command):
     configure('system = "unused"')
     assert command(*RUN, "--raw", "b", stdin="a\n").out == "ok\n"
@@ -104,6 +151,7 @@ def test_settings_are_defaults(command):
         ("top_p = nan", "top_p"),
         ("stop = [1]", "stop must be text"),
         ("[chat]\nseed = 1", "not under [chat]"),
+        ("top-k = 1\ntop_k = 2", "top-k is set twice"),
         ("power = cool", "line 1"),
     ],
 )
