@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from mobile_llm.apps.parameters import check_model
+from mobile_llm.apps.parameters import check_model, model_names
 from mobile_llm.engine.llm import LLM
 from mobile_llm.server import openai
 from mobile_llm.server.body import read_object
@@ -20,14 +20,14 @@ from mobile_llm.server.chat_routes import ChatRoutes
 from mobile_llm.server.failures import Failure, json_response
 from mobile_llm.server.handlers import complete
 from mobile_llm.server.jobs import Job, Jobs
-from mobile_llm.server.protocol import CompletionRequest, Endpoint, Json
+from mobile_llm.server.protocol import Endpoint
 from mobile_llm.server.streaming import CompletionResponse
 
 
 class App:
     def __init__(self, llm: LLM, jobs: Jobs, defaults: Mapping[str, Any]) -> None:
         self.llm, self.jobs, self.defaults = llm, jobs, defaults
-        self.names = [llm.name, llm.path.name, llm.path.stem, str(llm.path)]
+        self.names = model_names(llm)
         self.card = {"id": llm.name, "object": "model", "created": int(time.time()), "owned_by": "mobile-llm"}
         self.router = Router(
             [
@@ -45,15 +45,11 @@ class App:
         await self.router({**scope, "app": self}, receive, send)
 
     async def accept(self, endpoint: Endpoint, http: Request) -> Response:
-        request, jobs = await self.prepare(endpoint, await read_object(http))
-        return CompletionResponse(self.jobs, endpoint.format(self.llm, request, jobs))
-
-    async def prepare(self, endpoint: Endpoint, body: Json) -> tuple[CompletionRequest, list[Job]]:
-        """The checked request, and a job for each of its choices, ready to be submitted."""
-        read = await run_in_threadpool(endpoint.read, body, self.names)  # it compiles the schemas
+        read = await run_in_threadpool(endpoint.read, await read_object(http), self.names)  # it compiles the schemas
         request = read.with_defaults(self.defaults)
         await self.check_device()
-        return request, [Job(partial(complete, self.llm, request.choice(index))) for index in range(request.choices)]
+        jobs = [Job(partial(complete, self.llm, request.choice(index))) for index in range(request.choices)]
+        return CompletionResponse(self.jobs, endpoint.format(self.llm, request, jobs))
 
     async def check_device(self) -> None:
         if refusal := await run_in_threadpool(self.llm.governor.refusal):

@@ -200,5 +200,7 @@ class CompletionFormat(OpenAIFormat):
         return columns
 
 
-CHAT = Endpoint("/v1/chat/completions", read_chat, ChatFormat)
-ENDPOINTS = [CHAT, Endpoint("/v1/completions", read_completion, CompletionFormat)]
+ENDPOINTS = [
+    Endpoint("/v1/chat/completions", read_chat, ChatFormat),
+    Endpoint("/v1/completions", read_completion, CompletionFormat),
+]
