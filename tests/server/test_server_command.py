@@ -13,8 +13,10 @@ import pytest
 from support.tiny_models import write_model
 
 from mobile_llm.cli.main import execute
+from mobile_llm.server import hosting
 from mobile_llm.storage import config_dir
 
+pytest_plugins = ["support.commands"]
 SERVICE = Path(__file__).parents[2] / "termux" / "service"
 
 
@@ -41,6 +43,20 @@ def test_it_serves_on_loopback_logs_no_prompt_and_stops_cleanly_in_mid_reply(tmp
     assert process.returncode == 0
     assert "secret" not in output + errors
     assert errors.endswith("Ctrl-C stops it.\n")
+
+
+def test_settings_and_flags_are_the_defaults_of_requests(command, monkeypatch):
+    config_dir().mkdir(parents=True)
+    (config_dir() / "config.toml").write_text(
+        'model = "model.gguf"\ntemperature = 0\nseed = 1\nstop = ""\nthink = false'
+    )
+    servers = []
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(hosting.Server, "serve_until_stopped", lambda server: None)
+    monkeypatch.setattr(hosting, "App", lambda llm, jobs, defaults: servers.append(defaults))
+    assert command("serve", "--port=0", "--seed=2").status == 0
+    assert servers == [{"temperature": 0, "seed": 2, "stop": (), "think": False}]
+    assert "stop cannot be" in command("serve", "--port=0", "--stop=").err
 
 
 def test_a_busy_port_is_named_before_the_model_is_looked_for(capsys):
