@@ -32,20 +32,15 @@ class Tools:
         self.functions: dict[str, Json] = {name: by_name[name]["function"] for name in names}
         self.strict = {name for name, function in self.functions.items() if function.get("strict")}
         self.parallel = parallel is not False
-        for name in self.strict:
+        for name in self.functions if self.required else self.strict:
             self.arguments_schema(name)
 
     def arguments_schema(self, name: str) -> Json:
-        """Only a strict tool is promised its schema, so only there is one that we cannot enforce refused."""
+        """A call that is written under a schema keeps all of it, so one that cannot be enforced is refused."""
         parameters = self.functions[name].get("parameters") or {"properties": {}}
-        try:
-            if parameters.get("type", "object") != "object":
-                raise invalid("tools", f"The parameters of {name[:64]} are not an object. Set their type to object.")
-            return enforceable(parameters | {"type": "object"}, "tools")
-        except MobileLLMError:
-            if name in self.strict:
-                raise
-            return {"type": "object"}
+        if parameters.get("type", "object") != "object":
+            raise invalid("tools", f"The parameters of {name[:64]} are not an object. Set their type to object.")
+        return enforceable(parameters | {"type": "object"}, "tools")
 
     def call_schema(self, name: str) -> Json:
         properties = {"name": {"const": name}, "arguments": embedded(self.arguments_schema(name))}

@@ -1,47 +1,103 @@
-"""What a chat template can express, found by trying it, and how the rest is said in words that it does take."""
+"""What a chat template can express, found by trying it, and the rewrites that make it show a whole chat.
 
-import hashlib
+Templates refuse some orders of roles, and silently skip others. So each chat is first rendered as an outline, with a
+numbered label in place of every text, and is rewritten until all the labels come out.
+"""
+
 import json
-from functools import cached_property
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from itertools import count
 from typing import Any
 
-from mobile_llm.text.messages import Message, Tool
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.text import rewrites
+from mobile_llm.text.markers import THINKING
+from mobile_llm.text.messages import Message, Tool, paragraphs
 from mobile_llm.text.sandbox import Refused, SandboxedTemplate
 from mobile_llm.text.tokenizer import Tokenizer
-from mobile_llm.text.tool_calls import HERMES, ID_LENGTH, JSON_LIST, PYTHONIC
+from mobile_llm.text.tool_calls import HERMES, ID_LENGTH, JSON_LIST, MISTRAL, PYTHONIC
+
+Rewrite = Callable[[list[Message]], list[Message]]
 
 _PROBE = "zqprobe"
+_LABEL = re.compile(rf"{_PROBE}(\d+)q", re.IGNORECASE)
 _USER = {"role": "user", "content": "Hi"}
+# It has no sample call, because a small model copies a sample's names and values into its own call.
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
-    "To call one, write its name and arguments as JSON between tags:\n"
-    '<tool_call>\n{{"name": "the_function", "arguments": {{"an_argument": "its value"}}}}\n</tool_call>'
+    'To call one, write a JSON object with its "name" and its "arguments" between <tool_call> and </tool_call>.'
 )
 
 
-class Dialect:
-    """Many templates silently skip a role or a field that they do not know, so `render` rewords those."""
-
+class TemplateCapabilities:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
+        self.thinking_opening = next((opening for opening in THINKING if opening in source), None)
         self._template = SandboxedTemplate(source)
         self._added = tokenizer.control | tokenizer.user_defined
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         self._variables = {name: "" if token is None else tokenizer.decode([token]) for name, token in named.items()}
+        self._last_choice: tuple[object, Sequence[Rewrite]] = None, ()  # an outline with its settings, and its rewrites
 
     def render(self, messages: list[Message], tools: list[Tool], think: bool | None, generation_prompt: bool) -> str:
-        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            messages = self._with_history(messages)
-        if tools and not self._takes_tools:
-            messages = self._with_tools(messages, tools)
-            tools = []
-        if any(message["role"] == "system" for message in messages[1:]) and not self._takes_late_system:
-            late = [{**message, "role": "user"} if message["role"] == "system" else message for message in messages[1:]]
-            messages = _joined_turns([messages[0], *late])
-        if messages[0]["role"] == "system" and (not self._takes_system or self._forgets_system(messages)):
-            messages = _joined_turns([{**messages[0], "role": "user"}, *messages[1:]])
-        switches = {} if think is None else {"enable_thinking": think, "thinking": think}  # the second is Granite's
-        return self._render(messages, tools, add_generation_prompt=generation_prompt, **switches)
+        variables = {"add_generation_prompt": generation_prompt}
+        if think is not None:
+            variables |= {"enable_thinking": think, "thinking": think}  # the second is Granite's
+        outline, labels, ordered = _outline(messages)
+        settings = outline, bool(tools), variables
+        known, chosen = self._last_choice
+        if known != settings:
+            chosen = self._choose_rewrites(outline, labels, ordered, bool(tools), variables)
+            self._last_choice = settings, chosen
+        return self._render_rewritten(messages, tools, chosen, variables)
+
+    def _choose_rewrites(
+        self, outline: list[Message], labels: int, ordered: list[int], has_tools: bool, variables: dict[str, bool]
+    ) -> Sequence[Rewrite]:
+        """The mildest under which the template shows every label, and the `ordered` ones in order."""
+        one_system = [rewrites.one_system_message]
+        alternating = [*one_system, self._thinking_as_text, rewrites.alternating_roles]
+        no_system = [rewrites.system_as_user, *alternating]
+        ladder: list[list[Rewrite]] = [[], [*one_system], [*alternating], [*no_system]]
+        if _has_tool_history(outline):
+            ladder += [[*steps, rewrites.text_before_calls] for steps in (alternating, no_system)]
+            ladder += [[self._calls_as_text, rewrites.results_as_text, *steps] for steps in (alternating, no_system)]
+        first_turn = outline[rewrites.leading_systems(outline) :][:1]
+        if has_tools and first_turn and first_turn[0]["role"] != "user":
+            del ladder[:2]  # Llama 3 prints the first turn as the user's, whoever spoke it
+
+        tools, labels = [_tool(_label(labels))] * has_tools, labels + has_tools
+        refusal, in_order = None, set(ordered)
+        for steps in ladder:
+            try:
+                text = self._render_rewritten(outline, tools, steps, variables)
+            except Refused as error:
+                refusal = refusal or error
+                continue
+            shown = dict.fromkeys(map(int, _LABEL.findall(text)))
+            if len(shown) == labels and [label for label in shown if label in in_order] == ordered:
+                return steps
+        if refusal or not self._shows([{"role": "user", "content": _PROBE}]):
+            return ()  # the template says itself what is wrong, or it makes no use of messages
+        raise MobileLLMError("The model's chat template leaves out part of this chat.\nUse another file, or --raw.")
+
+    def _render_rewritten(
+        self, messages: list[Message], tools: list[Tool], steps: Sequence[Rewrite], variables: dict[str, bool]
+    ) -> str:
+        if _has_tool_history(messages):
+            steps = [*self._history_rewrites, *steps]
+        as_field = bool(tools) and not self._takes_tools and self._takes_tools_in_system
+        if tools and not self._takes_tools and not as_field:
+            system, turns = _split_system(messages)
+            instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
+            messages = [{**system, "content": paragraphs(system["content"], instructions)}, *turns]
+        messages = reduce(lambda chat, rewrite: rewrite(chat), steps, messages)
+        if as_field:
+            system, turns = _split_system(messages)
+            messages = [{**system, "tools": _json([tool["function"] for tool in tools])}, *turns]
+        return self._render(messages, tools if tools and self._takes_tools else [], **variables)
 
     def _render(self, messages: list[Message], tools: list[Tool], **variables: Any) -> str:
         if tools and "xml_tools" in self.source:  # SmolLM3
@@ -51,33 +107,18 @@ class Dialect:
         )
 
     def _shows(self, messages: list[Message], tool: str = "") -> bool:
-        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
-        tools = [{"type": "function", "function": {"name": tool, "description": "F", "parameters": parameters}}]
         try:
-            return _PROBE in self._render(messages, tools if tool else [], add_generation_prompt=True)
+            return _PROBE in self._render(messages, [_tool(tool)] if tool else [], add_generation_prompt=True)
         except Refused:
             return not tool and self._shows(messages, "f")  # a template for tool use may need some
 
-    def _shows_history(self, arguments: list[str], result: str, system: str = "") -> bool:
+    def _shows_history(self, arguments: list[str], result: str) -> bool:
         calls = [
             {"id": f"{index:09}", "type": "function", "function": {"name": "f", "arguments": {"a": value}}}
             for index, value in enumerate(arguments)
         ]
         results = [{"role": "tool", "tool_call_id": call["id"], "name": "f", "content": result} for call in calls]
-        messages: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
-        return self._shows([{"role": "system", "content": system}, *messages] if system else messages, "f")
-
-    def _forgets_system(self, messages: list[Message]) -> bool:
-        """Mistral Nemo prints the system text only inside a last message that is the user's."""
-        return messages[-1]["role"] == "tool" and not self._shows_history(["A"], "R", system=_PROBE)
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        return self._shows([{"role": "system", "content": _PROBE}, _USER])
-
-    @cached_property
-    def _takes_late_system(self) -> bool:
-        return self._shows([_USER, {"role": "assistant", "content": "A"}, {"role": "system", "content": _PROBE}, _USER])
+        return self._shows([_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results], "f")
 
     @cached_property
     def _takes_tools(self) -> bool:
@@ -88,51 +129,98 @@ class Dialect:
         return self._shows([{"role": "system", "content": "S", "tools": _PROBE}, _USER])
 
     @cached_property
-    def _takes_calls(self) -> bool:
-        return self._shows_history([_PROBE], "R")
-
-    @cached_property
-    def _takes_parallel_calls(self) -> bool:
-        return self._shows_history(["A", _PROBE], "R")
-
-    @cached_property
-    def _takes_results(self) -> bool:
+    def _history_rewrites(self) -> list[Rewrite]:
+        """Those that every chat with calls or results needs."""
+        steps: list[Rewrite] = [rewrites.short_call_ids] if f"!= {ID_LENGTH}" in self.source else []
+        if not self._shows_history([_PROBE], "R"):
+            steps.append(self._calls_as_text)
+        elif not self._shows_history(["A", _PROBE], "R"):
+            steps.append(rewrites.one_call_a_turn)
         # Phi-4-mini prints any role as <|role|>, and <|tool|> is what opens its list of tools.
-        return self._shows_history(["A"], _PROBE) and not self._takes_tools_in_system
+        if not self._shows_history(["A"], _PROBE) or self._takes_tools_in_system:
+            steps.append(rewrites.results_as_text)
+        return steps
 
-    def _with_tools(self, messages: list[Message], tools: list[Tool]) -> list[Message]:
-        has_system = messages[0]["role"] == "system"
-        system = dict(messages[0]) if has_system else {"role": "system", "content": ""}
-        if self._takes_tools_in_system:
-            system["tools"] = _json([tool["function"] for tool in tools])
-        else:
-            instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
-            system["content"] = _paragraphs(system["content"], instructions)
-        return [system, *messages[has_system:]]
+    def _thinking_as_text(self, messages: list[Message]) -> list[Message]:
+        """A turn that was stopped while thinking has no text, which Ministral refuses. Its thinking stands in."""
+        if not self._keeps_past_thinking:
+            return messages
+        return [
+            self._turn_of_thinking(message["thinking"])
+            if "thinking" in message and not message["content"] and "tool_calls" not in message
+            else message
+            for message in messages
+        ]
 
-    def _with_history(self, messages: list[Message]) -> list[Message]:
-        if f"!= {ID_LENGTH}" in self.source:  # Mistral
-            messages = [_with_short_ids(message) for message in messages]
-        if not self._takes_calls:
-            messages = [self._with_calls_as_text(message) for message in messages]
-        elif not self._takes_parallel_calls:
-            messages = _one_call_a_turn(messages)
-        if not self._takes_results:
-            messages = _joined_turns([_with_result_as_text(message) for message in messages])
-        return messages
+    def _turn_of_thinking(self, thinking: str) -> Message:
+        assert self.thinking_opening
+        return {"role": "assistant", "content": self.thinking_opening + thinking + THINKING[self.thinking_opening]}
 
-    def _with_calls_as_text(self, message: Message) -> Message:
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        if not calls:
-            return message
+    @cached_property
+    def _keeps_past_thinking(self) -> bool:
+        return bool(self.thinking_opening) and self._shows([_USER, self._turn_of_thinking(_PROBE), _USER])
+
+    def _calls_as_text(self, messages: list[Message]) -> list[Message]:
+        turns = []
+        for message in messages:
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            turns.append({**rest, "content": paragraphs(message["content"], self._spell(calls))} if calls else message)
+        return turns
+
+    def _spell(self, calls: list[dict[str, Any]]) -> str:
+        """In the format whose markers the vocabulary has."""
         if PYTHONIC.opening in self._added:
-            text = f"{PYTHONIC.opening}[{', '.join(map(_python_call, calls))}]{PYTHONIC.closing}"
-        elif JSON_LIST.opening in self._added:
-            text = JSON_LIST.opening + _json(calls) + JSON_LIST.closing * (JSON_LIST.closing in self._added)
-        else:
-            text = "\n".join(f"{HERMES.opening}\n{_json(call)}\n{HERMES.closing}" for call in calls)
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return {**rest, "content": _paragraphs(message["content"], text)}
+            return f"{PYTHONIC.opening}[{', '.join(map(_python_call, calls))}]{PYTHONIC.closing}"
+        if JSON_LIST.opening in self._added:
+            return JSON_LIST.opening + _json(calls) + JSON_LIST.closing * (JSON_LIST.closing in self._added)
+        if MISTRAL.opening in self._added and "[ARGS]" in self._added:
+            return "".join(f"{MISTRAL.opening}{call['name']}[ARGS]{_json(call['arguments'])}" for call in calls)
+        if MISTRAL.opening in self._added:
+            return MISTRAL.opening + _json(calls)
+        return "\n".join(f"{HERMES.opening}\n{_json(call)}\n{HERMES.closing}" for call in calls)
+
+
+def _outline(messages: list[Message]) -> tuple[list[Message], int, list[int]]:
+    """The chat with labels for its texts and arguments; how many there are; and those that must keep their order.
+
+    Templates may rightly move the leading system messages, tool results, and the text beside a call.
+    """
+    numbers, systems = count(), rewrites.leading_systems(messages)
+    outline, ordered = [dict(message) for message in messages], []
+    for index, message in enumerate(outline):
+        if message["content"].strip():
+            message["content"] = _label(number := next(numbers))
+            if index >= systems and not _has_tool_history([message]):
+                ordered.append(number)
+        if "thinking" in message:  # it has no label, since most templates leave past thinking out by design
+            message["thinking"] = message["reasoning_content"] = "Hm."
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                {**call, "function": {**call["function"], "arguments": {"a": _label(next(numbers))}}}
+                for call in message["tool_calls"]
+            ]
+    return outline, next(numbers), ordered
+
+
+def _label(number: int) -> str:
+    return f"{_PROBE}{number}q"
+
+
+def _tool(name: str) -> Tool:
+    parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
+    return {"type": "function", "function": {"name": name, "description": "F", "parameters": parameters}}
+
+
+def _has_tool_history(messages: list[Message]) -> bool:
+    return any("tool_calls" in message or message["role"] == "tool" for message in messages)
+
+
+def _split_system(messages: list[Message]) -> tuple[Message, list[Message]]:
+    """The first system message, or an empty one, and the rest."""
+    if messages[0]["role"] == "system":
+        return messages[0], messages[1:]
+    return {"role": "system", "content": ""}, messages
 
 
 def _python_call(call: dict[str, Any]) -> str:
@@ -140,56 +228,6 @@ def _python_call(call: dict[str, Any]) -> str:
         f"{key}={_json(value) if isinstance(value, str) else value}" for key, value in call["arguments"].items()
     )
     return f"{call['name']}({', '.join(arguments)})"
-
-
-def _with_result_as_text(message: Message) -> Message:
-    if message["role"] != "tool":
-        return message
-    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-
-
-def _with_short_ids(message: Message) -> Message:
-    def short(call_id: str) -> str:
-        digest = hashlib.sha256(call_id.encode(errors="replace")).hexdigest()
-        return call_id if len(call_id) == ID_LENGTH else digest[:ID_LENGTH]
-
-    if "tool_calls" in message:
-        return {**message, "tool_calls": [{**call, "id": short(call.get("id", ""))} for call in message["tool_calls"]]}
-    return {**message, "tool_call_id": short(message.get("tool_call_id", ""))} if message["role"] == "tool" else message
-
-
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """For Llama 3: each call becomes a turn, just before its result."""
-    turns: list[Message] = []
-    waiting: dict[Any, Message] = {}
-    for message in messages:
-        if message["role"] != "tool":
-            turns += waiting.values()
-            waiting = {}
-        elif waiting:
-            call_id = message.get("tool_call_id")
-            turns.append(waiting.pop(call_id if call_id in waiting else next(iter(waiting))))
-        if "tool_calls" not in message:
-            turns.append(message)
-        for index, call in enumerate(message.get("tool_calls", ())):
-            turn = {**message, "content": "" if index else message["content"], "tool_calls": [call]}
-            waiting[index if call.get("id") in waiting else call.get("id")] = turn
-    return [*turns, *waiting.values()]
-
-
-def _joined_turns(messages: list[Message]) -> list[Message]:
-    """Joins neighbouring user turns, since the templates that need rewording also want roles to alternate."""
-    runs: list[list[Message]] = []
-    for message in messages:
-        if runs and message["role"] == runs[-1][0]["role"] == "user":
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [{**run[0], "content": _paragraphs(*(message["content"] for message in run))} for run in runs]
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _json(value: Any) -> str:

@@ -1,17 +1,18 @@
 """Messages to token ids, by the template in the model's file."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.text.escaping import Guard, hide
-from mobile_llm.text.markers import THINKING, open_thinking
-from mobile_llm.text.messages import Message, Tool, clean_messages, clean_tools
+from mobile_llm.text.escaping import Escaper, substitute
+from mobile_llm.text.markers import THINKING, open_thinking, without_empty_thinking
+from mobile_llm.text.messages import Message, Tool, clean_messages, clean_tools, split_prefill
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
-    from mobile_llm.text.capabilities import Dialect
+    from mobile_llm.text.capabilities import TemplateCapabilities
 
 _KEY = "tokenizer.chat_template"
 
@@ -19,14 +20,15 @@ _KEY = "tokenizer.chat_template"
 class ChatTemplate:
     """Nothing is compiled until a chat needs it, so a broken template does not stand in the way of plain completion.
 
-    `messages` and `tools` have OpenAI's shape. `think=None` leaves thinking as the template has it.
+    `messages` and `tools` have OpenAI's shape. `think=None` leaves thinking as the template has it. A last
+    assistant's message is left open for the model to continue, unless `add_generation_prompt` is false.
     """
 
     def __init__(self, file: GGUFFile, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._plain_source = file.metadata.get(_KEY)
         self._tool_source = file.metadata.get(f"{_KEY}.tool_use", self._plain_source)
-        self._compiled: dict[str, tuple[Dialect, Guard]] = {}
+        self._compiled: dict[str, tuple[TemplateCapabilities, Escaper]] = {}
 
     def render(
         self,
@@ -48,27 +50,50 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
     ) -> list[int]:
         chat, offered = clean_messages(messages), clean_tools(tools)
-        guard = self._compile(offered)[1]
-        text = self._render(chat, offered, think, add_generation_prompt)
-        swaps = guard.stand_ins(chat, offered)
-        hidden = [guard.hide_message(message, swaps) for message in chat], hide(offered, swaps)
-        if hidden != (chat, offered):
-            guarded = self._render(*hidden, think, add_generation_prompt)
-            if guard.frame(guarded) != guard.frame(text):  # or else no message spelled a token, and `text` is exact
-                text = guarded
-        return self._tokenizer.with_bos(self._tokenizer.encode_parts(guard.parts(text, swaps)))
+        escaper = self._compile(offered)[1]
+        placeholders = escaper.placeholders(chat, offered)
+        escaped = [escaper.escape_message(message, placeholders) for message in chat], substitute(offered, placeholders)
+        text = self._render(*escaped, think, add_generation_prompt)
+        if escaped != (chat, offered):
+            # A template may treat "<" unlike its placeholder, so the plain text is used if it spells no special token.
+            with suppress(MobileLLMError):
+                plain = self._render(chat, offered, think, add_generation_prompt)
+                text = plain if escaper.special_tokens(plain) == escaper.special_tokens(text) else text
+        return self._tokenizer.with_bos(self._tokenizer.encode_parts(escaper.parts(text, placeholders)))
+
+    def prefill(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        think: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> str:
+        """The start of the reply, with its thinking markers, that a last assistant's message gives. Often empty."""
+        _, thinking, text = split_prefill(clean_messages(messages))
+        return _spell_prefill(thinking, text, self._compile(clean_tools(tools))[0].thinking_opening, think)
+
+    @property
+    def can_think(self) -> bool:
+        """Whether the template has a switch or a marker for thinking."""
+        return any(word in str(self._plain_source) for word in (*THINKING, "thinking"))
 
     def _render(self, messages: list[Message], tools: list[Tool], think: bool | None, generation_prompt: bool) -> str:
-        dialect = self._compile(tools)[0]
-        text = dialect.render(messages, tools, think, generation_prompt)
-        if think is False and generation_prompt:  # where the template has no switch, the block is closed for the model
-            if closing := open_thinking(text):
-                return f"{text}\n{closing}\n\n"
-            if "[THINK]" in dialect.source and "[THINK]" in text:  # Mistral asks for it in the system message
-                return f"{text}[THINK]{THINKING['[THINK]']}"
-        return text
+        template = self._compile(tools)[0]
+        if not generation_prompt:
+            return template.render(messages, tools, think, False)
+        history, thinking, text = split_prefill(messages)
+        prompt = template.render(history, tools, think, True)
+        prefill = _spell_prefill(thinking, text, template.thinking_opening, think)
+        if prefill.lstrip().startswith(tuple(THINKING)):
+            return without_empty_thinking(prompt) + prefill
+        # A block that the template opens regardless is closed for the model, if it is to answer at once.
+        if (closing := open_thinking(prompt)) and (think is False or text) and closing not in text:
+            return f"{prompt}\n{closing}\n\n{text}"
+        if think is False and "[THINK]" in template.source and "[THINK]" in prompt:  # Mistral's system message asks
+            return f"{prompt}[THINK]{THINKING['[THINK]']}{text}"
+        return prompt + text
 
-    def _compile(self, tools: list[Tool]) -> "tuple[Dialect, Guard]":
+    def _compile(self, tools: list[Tool]) -> "tuple[TemplateCapabilities, Escaper]":
         source = self._tool_source if tools else self._plain_source
         if not isinstance(source, str) or not source.strip():
             raise MobileLLMError(
@@ -76,7 +101,18 @@ class ChatTemplate:
                 "Use a recent file of an instruct model, or continue plain text with `run --raw` or generate()."
             )
         if source not in self._compiled:
-            from mobile_llm.text.capabilities import Dialect  # Jinja is slow to import
+            from mobile_llm.text.capabilities import TemplateCapabilities  # Jinja is slow to import
 
-            self._compiled[source] = Dialect(source, self._tokenizer), Guard(self._tokenizer, source)
+            self._compiled[source] = TemplateCapabilities(source, self._tokenizer), Escaper(self._tokenizer, source)
         return self._compiled[source]
+
+
+def _spell_prefill(thinking: str, text: str, opening: str | None, think: bool | None) -> str:
+    """As the model would have written them. Thinking with no text after it is left open."""
+    if not thinking:
+        return text
+    opening = opening or "<think>"
+    newline = "" if opening == "[THINK]" else "\n"  # Mistral's markers touch their text
+    if not text and think is not False:
+        return opening + newline + thinking
+    return f"{opening}{newline}{thinking}{newline}{THINKING[opening]}" + ("\n\n" if opening == "<think>" else "") + text

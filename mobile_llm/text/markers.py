@@ -11,23 +11,34 @@ def open_thinking(prompt: str) -> str | None:
     return next((closing for opening, closing in THINKING.items() if prompt.rstrip().endswith(opening)), None)
 
 
+def without_empty_thinking(prompt: str) -> str:
+    """Drops a thinking block, open or closed, that has nothing in it and ends the prompt."""
+    for opening, closing in THINKING.items():
+        before, found, after = prompt.rpartition(opening)
+        if found and after.strip() in ("", closing):
+            return before
+    return prompt
+
+
 class Scanner:
     """Passes text through, holding back only an end that may be the beginning of a marker."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = sorted(filter(None, markers), key=len, reverse=True)
         self._whole = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
-        self._firsts = {marker[0] for marker in self._markers}
-        self._held = ""
+        self._first_characters = {marker[0] for marker in self._markers}
+        self.held = ""
 
     def feed(self, text: str, last: bool = False) -> tuple[str, str | None, str]:
         """Returns (the text before a marker, the marker or None, the text after it)."""
-        text, self._held = self._held + text, ""
+        text, self.held = self.held + text, ""
         if match := self._whole.search(text):
             return text[: match.start()], match[0], text[match.end() :]
         if not last:
             for at, character in enumerate(text):
-                if character in self._firsts and any(marker.startswith(text[at:]) for marker in self._markers):
-                    text, self._held = text[:at], text[at:]
+                if character in self._first_characters and any(
+                    marker.startswith(text[at:]) for marker in self._markers
+                ):
+                    text, self.held = text[:at], text[at:]
                     break
         return text, None, ""

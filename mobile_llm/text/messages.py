@@ -35,6 +35,27 @@ def clean_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
     return cleaned
 
 
+def split_prefill(messages: list[Message]) -> tuple[list[Message], str, str]:
+    """The chat before the assistant's last messages, which the reply continues; and their thinking and their text.
+
+    A message that ends in tool calls is complete, so it is not continued.
+    """
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant" and "tool_calls" not in messages[end - 1]:
+        end -= 1
+    thinking, text = (paragraphs(*(each.get(key, "") for each in messages[end:])) for key in ("thinking", "content"))
+    return messages[:end] or [{"role": "user", "content": ""}], thinking, text
+
+
+def prefill_text(messages: Sequence[Mapping[str, Any]]) -> str:
+    """The text that a reply to these messages continues, if any."""
+    return split_prefill(clean_messages(messages))[2]
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
 def _clean_message(message: Any, where: str) -> Message:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
@@ -68,7 +89,7 @@ def _text(content: Any, where: str) -> str:
                 f"{where} has a part of type {str(kind)[:40]!r}, and only text is supported.\n"
                 'Pass parts such as {"type": "text", "text": "Hi"}.'
             )
-    return "".join(part["text"] for part in content)
+    return "\n".join(part["text"] for part in content if part["text"])
 
 
 def _clean_call(call: Any, where: str) -> dict[str, Any]:

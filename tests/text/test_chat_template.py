@@ -38,7 +38,7 @@ HISTORY = [
 
 def test_chatml(tmp_path):
     template, _ = open_template(tmp_path)
-    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    parts = [{"type": "text", "text": "Hi"}]
     assert template.encode([say("user", parts)], add_generation_prompt=False) == [
         *[IM_START, *b"us", 260, *b"\nHi", IM_END, *b"\n"]
     ]
@@ -61,7 +61,7 @@ def test_no_field_becomes_a_control_token(tmp_path, source):
     def chat(text):
         tools = [{"name": text, "description": text, "parameters": {"properties": {text: {"enum": [text]}}}}]
         assistant = say("assistant", text, reasoning_content=text, tool_calls=[call(text, {text: [text]})])
-        parts = [{"type": "text", "text": character} for character in text]
+        parts = [{"type": "text", "text": text}]
         return {
             "messages": [say("system", text), say("user", parts, name=text), assistant, say("tool", text)],
             "tools": tools,
@@ -129,8 +129,11 @@ def test_a_template_with_no_system_role_still_gets_the_text(tmp_path):
     template, _ = open_template(tmp_path, ALTERNATING)
     messages = [say("system", "S"), *HI, say("assistant", "A"), say("system", "T"), *HI]
     assert template.render(messages) == "(user: S\n\nHi)(assistant: A)(user: T\n\nHi)"
-    with pytest.raises(MobileLLMError, match="Roles must alternate"):
-        template.render([say("assistant", "A")])
+
+
+def test_a_template_that_refuses_every_rewrite_says_why(tmp_path):
+    with pytest.raises(MobileLLMError, match="Only pictures"):
+        open_template(tmp_path, "{{ raise_exception('Only pictures') }}")[0].render(HI)
 
 
 def test_a_template_with_no_tools_gets_them_in_words(tmp_path):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 from support.text_files import TOOLS, open_template
-from support.vocabulary import IM_START
+from support.vocabulary import IM_END, IM_START
 
 from mobile_llm.text.stream import ReplyStream
 
@@ -97,6 +97,11 @@ def test_stop_strings(read, reply, stop, expected):
         ("<|channel>thought\n", "Hm.<channel|>Yes.", "Yes.", "Hm."),
         ("", "<think>Cut at </thi", "", "Cut at </thi"),
         ("", "Write <think>so</think>.", "Write <think>so</think>.", ""),
+        ("", "<channel|>Yes.", "Yes.", ""),
+        ("", "Yes.<channel|> No.<channel|>", "Yes. No.", ""),
+        ("", "<|channel>thought\nHm.<channel|><channel|>Yes.", "Yes.", "Hm."),
+        ("", "Yes. <|channel>thought\nHm.<channel|>No.", "Yes. No.", "Hm."),
+        ("<think>\n\n</think>\n\n", "</think>\n\nYes.", "Yes.", ""),
         ("", "  <thin", "  <thin", ""),
         ("", " \n", " \n", ""),
         (None, "<think>a</think>b", "<think>a</think>b", ""),
@@ -109,6 +114,22 @@ def test_thinking(read, prompt, reply, text, thinking):
 def test_stop_strings_and_calls_do_not_apply_to_thinking(read):
     thinking = f"END <tool_call>{OSLO}</tool_call>"
     assert read(f"<think>{thinking}</think>Yes END", stop=["END"], tools=TOOLS) == ("Yes ", thinking, [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop", "expected"),
+    [
+        ("a<|im_start|>b", "<|im_start|>", ("a", "", [])),
+        ("a<|im_start|>b\n<|im_start|>user c", "\n<|im_start|>user", ("ab", "", [])),
+        ("<think>Hm.</think>Yes.", "</think>", ("", "Hm.", [])),
+        (f"Wait.<tool_call>{OSLO}</tool_call>", "<tool_call>", ("Wait.", "", [])),
+        (f"<tool_call>{OSLO}</tool_call><tool_call>{LIMA}", "</tool_call>", ("", "", BOTH[:1])),
+    ],
+)
+def test_a_stop_string_may_spell_a_marker_or_a_control_token(tokenizer, reply, stop, expected):
+    stream = ReplyStream(tokenizer, [stop], chat_prompt=[], tools=TOOLS)
+    assert collect(stream, tokenizer.encode(reply, special=True)) == expected
+    assert stream.stopped
 
 
 def xml(**parameters):
@@ -135,6 +156,12 @@ def gemma(body):
         "<|tool_call_start|>[weather(city='Oslo'), weather(city=\"Lima\", days=2)]<|tool_call_end|>",
         gemma("{city:'Oslo'}") + gemma("{city:'Lima',days:2}"),
         f"<|tool_call|>[{OSLO}, {LIMA}]",
+        f"{OSLO}; {LIMA}".replace('"name"', '"type": "function", "function"').replace("arguments", "parameters"),
+        f'{{"function": {OSLO}}}\n{{"type": "function", "function": {LIMA}}}',
+        '<function=weather>{"city": "Oslo"}</function><function=weather>{"city": "Lima", "days": "2"}</function>',
+        f"<|tool_call_start|>[{OSLO}, {LIMA}]<|tool_call_end|>",
+        "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>"
+        + '<function name="weather"><param name="city"><![CDATA[Lima]]></param><param name="days">2</param></function>',
         f"<|tool_call|>[{OSLO}, {LIMA}]<|/tool_call|>",
     ],
 )
@@ -211,3 +238,81 @@ def test_any_mixture_of_markup_is_read_alike_however_it_is_cut(read):
     rng = random.Random(0)
     for _ in range(300):
         read("".join(rng.choices(atoms, k=rng.randrange(8))), tools=TOOLS, stop=["éé"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply"),
+    [
+        ("<think>\n", "Hm.\n" + xml(city="Oslo") + "\n" + xml(city="Lima", days=2)),
+        ("", "<|channel>thought\nHm." + gemma("{city:'Oslo'}") + gemma("{city:'Lima',days:2}")),
+        ("", f"[THINK]Hm.[TOOL_CALLS][{OSLO}, {LIMA}]"),
+    ],
+)
+def test_calls_in_thinking_that_is_never_closed_are_made(read, prompt, reply):
+    assert read(reply, prompt, tools=TOOLS) == ("", "Hm.", BOTH)
+
+
+@pytest.mark.parametrize(("last", "calls"), [(IM_END, 1), (ord("t"), 0)])
+def test_a_call_in_thinking_that_a_limit_cuts_later_is_not_made(tokenizer, last, calls):
+    stream = ReplyStream(tokenizer, chat_prompt=[], tools=TOOLS)
+    for token in tokenizer.encode(f"<think>Maybe <tool_call>{OSLO}</tool_call>, bu"):
+        stream.push(token)
+    assert len(stream.push(last, last=True).tool_calls) == calls
+
+
+def test_names_need_not_be_pythons(read):
+    reply = '<|tool_call_start|>[get-weather(city="Oslo"), 2.mail(from="a", reply-to=\'b\', in=(1,))]<|tool_call_end|>'
+    expected = [{"city": "Oslo"}, {"from": "a", "reply-to": "b", "in": [1]}]
+    assert read(reply, tools=[{"name": "get-weather"}, {"name": "2.mail"}]) == ("", "", expected)
+
+
+@pytest.mark.parametrize(
+    ("schema", "spellings", "expected"),
+    [
+        ({"$ref": "#/$defs/level"}, ["2", '"2"'], "2"),
+        ({"anyOf": [{"allOf": [{"$ref": "#/$defs/level"}]}, {"type": "null"}]}, ["2"], "2"),
+        ({"anyOf": [{"$ref": "#/$defs/level"}, {"type": "null"}]}, ["null", "None"], None),
+        ({"type": "string"}, ["1.50"], "1.50"),
+        ({"type": "string"}, ["007"], "007"),
+        ({"const": "true"}, ["true"], "true"),
+        ({"enum": [1, "a"]}, ["1"], 1),
+        ({"type": "integer"}, ["7", "7.0", "007"], 7),
+        ({"type": "number"}, ["0.5", ".5"], 0.5),
+        ({"type": "boolean"}, ["true", "True", "TRUE"], True),
+        ({"type": "array", "items": {"$ref": "#/$defs/level"}}, ["[2]", "['2']", "2"], ["2"]),
+        ({"type": "object", "properties": {"n": {"type": "integer"}}}, ["{'n': '3'}"], {"n": 3}),
+        ({"type": "integer"}, ["many"], "many"),
+        ({"$ref": "#/properties/a"}, ["word"], "word"),
+    ],
+)
+def test_values_take_the_schemas_type_however_they_are_spelt(read, schema, spellings, expected):
+    parameters = {"properties": {"a": schema}, "$defs": {"level": {"type": "string", "enum": ["1", "2"]}}}
+    for value in spellings:
+        for reply in (
+            xml(a=value),
+            f"<|tool_call>call:weather{{a:{value}}}<tool_call|>",
+            f"<|tool_call_start|>[weather(a={value})]<|tool_call_end|>",
+            f'<tool_call>{{"name": "weather", "arguments": {{"a": {value}}}}}</tool_call>',
+            json.dumps({"name": "weather", "parameters": {"a": value}}),
+        ):
+            arguments = read(reply, tools=[{"name": "weather", "parameters": parameters}])[2]
+            assert json.dumps(arguments) == json.dumps([{"a": expected}]), reply
+
+
+@pytest.mark.parametrize(
+    ("prefill", "reply", "expected"),
+    [
+        ("It is", " cold. END", (" cold. ", "", [])),
+        ("END is ", "near", ("near", "", [])),
+        ("[", "1, 2]", ("1, 2]", "", [])),
+        ("a <", " b", (" b", "", [])),
+        ("Write", " <think>so</think>", (" <think>so</think>", "", [])),
+        ("<think>\nHm, ", "so.</think>Yes.", ("Yes.", "so.", [])),
+        ("<think>\nHm\n</think>\n\nIt", " is.", (" is.", "", [])),
+        (f"Wait. <tool_call>{OSLO[:-5]}", f"{OSLO[-5:]}</tool_call>", ("", "", BOTH[:1])),
+        (OSLO[:12], OSLO[12:], ("", "", BOTH[:1])),
+        ("<tool_call>", "no call", ("no call", "", [])),
+    ],
+)
+def test_a_prefill_sets_the_state_and_is_not_repeated(read, prefill, reply, expected):
+    assert read(reply, prefill, prefill=prefill, tools=TOOLS, stop=["END"]) == expected

@@ -217,6 +217,13 @@ class Automaton:
         self.remembered += len(following.frames) if following else 1
         return following
 
+    def read(self, state: State, text: bytes) -> State | None:
+        for byte in text:
+            if (following := self.step(state, byte)) is None:
+                return None
+            state = following
+        return state
+
     def forget(self) -> None:
         """States in use stay valid: they only lose what they had remembered."""
         for state in self.stepped:
@@ -328,12 +335,8 @@ class Automaton:
 def can_write(schema: Schema, text: str) -> bool:
     """Whether decoding under the schema could give this text. If so, it validates."""
     automaton = Automaton()
-    state = automaton.start(schema.root, 0)
-    for byte in text.encode():
-        if (following := automaton.step(state, byte)) is None:
-            return False
-        state = following
-    return state.complete
+    state = automaton.read(automaton.start(schema.root, 0), text.encode())
+    return state is not None and state.complete
 
 
 def in_string(frame: InString, byte: int) -> Iterator[Frame]:

@@ -115,12 +115,18 @@ class Vocabulary:
 
 
 class Constraint:
-    """One reply's place in its schema."""
+    """One reply's place in its schema. `prefill` is the text that the reply continues."""
 
-    def __init__(self, schema: Schema, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.state = vocabulary.automaton.start(schema.root, 0)
-        self.room = -1.0  # for plain text, in characters
+    def __init__(self, schema: Schema, vocabulary: Vocabulary, prefill: str = "") -> None:
+        automaton = vocabulary.automaton
+        state = automaton.read(automaton.start(schema.root, 0), prefill.lstrip().encode(errors="replace"))
+        if state is None:
+            raise MobileLLMError(
+                "The last message is the assistant's, so the reply continues it, but the schema allows no such start.\n"
+                "End with a user's message, or with the beginning of the JSON."
+            )
+        self.vocabulary, self.state = vocabulary, state
+        self.room = automaton.split(state)[0]  # characters of plain text that may come next; -1 outside strings
 
     @property
     def complete(self) -> bool:
@@ -164,9 +170,5 @@ class Constraint:
         self.state, self.room = state, self.vocabulary.automaton.split(state)[0]
 
     def after(self, token: int) -> State | None:
-        state: State | None = None
-        for byte in self.vocabulary.token_bytes[token]:
-            state = self.vocabulary.automaton.step(state or self.state, byte)
-            if state is None:
-                break
-        return state
+        text = self.vocabulary.token_bytes[token]
+        return self.vocabulary.automaton.read(self.state, text) if text else None
