@@ -22,7 +22,7 @@ class AdrenoVariant(GPUConfig):
 
     @property
     def images(self) -> tuple[str, ...]:
-        return ("weights", "records") if self.image else ()
+        return ("weights", "q8") if self.image else ()
 
     def primitives(self) -> list[Path]:
         own = [HERE / "scalar_unpack.cl"] * self.scalar_unpack + [HERE / "image.cl"] * self.image

@@ -6,7 +6,7 @@
 #define seek(weights, index) (index)
 #define fetch(weights, cursor) of_texel(read_imageui(weights, (int)(cursor)))
 
-#define RECORDS read_only image1d_buffer_t
-#define RECORD_CURSOR int
-#define seek_record(records, index) (index)
-#define fetch_record(records, cursor) read_imageui(records, (int)(cursor))
+#define Q8_BLOCKS read_only image1d_buffer_t
+#define Q8_CURSOR int
+#define seek_q8(q8, index) (index)
+#define fetch_q8(q8, cursor) read_imageui(q8, (int)(cursor))

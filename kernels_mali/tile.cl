@@ -6,16 +6,16 @@
 
 #define LIFT 12582912.0f
 
-#define MEET(t) \
-    if (GROUPS == 2 || !upper) products[t] = as_int(LIFT) + first_product(record_part(t, 2), upper); \
-    products[t] = dot_half(q, 0, record_part(t, upper), products[t])
-#define ADD(t) sums[t] = add_group(sums[t], fma(as_floats(products[t]), scale, drop), minimum, record_part(t, 2), group)
+#define MULTIPLY_TOKEN(t) \
+    if (GROUPS == 2 || !upper) products[t] = as_int(LIFT) + first_product(q8_part(t, 2), upper); \
+    products[t] = dot_half(q, 0, q8_part(t, upper), products[t])
+#define ADD(t) sums[t] = add_group(sums[t], fma(as_floats(products[t]), scale, drop), minimum, q8_part(t, 2), group)
 
 #define HALF_BLOCK(which) { \
     const int upper = which, group = GROUPS == 2 && upper; \
     words q[4]; \
     unpack_half(q, 0, weights, body, i, upper, on_chip); \
-    TIMES(TOKENS, MEET) \
+    TIMES(TOKENS, MULTIPLY_TOKEN) \
     if (GROUPS == 2 || upper) { \
         floats scales[GROUPS], minima[GROUPS]; \
         block_scales(scales, minima, weights, at, block); \
@@ -30,7 +30,7 @@ INLINE void multiply_block(STEP_ARGUMENTS, CURSOR body, int block, int i) {
     HALF_BLOCK(1)
 }
 
-#define MULTIPLY(i) multiply_block(sums, weights, at, x_records, x, cols, count, on_chip, body, run * UNROLL + i, i)
+#define MULTIPLY(i) multiply_block(sums, weights, at, x_q8, x, cols, count, on_chip, body, run * UNROLL + i, i)
 
 INLINE void multiply_step(STEP_ARGUMENTS) {
     EACH_RUN { TIMES(UNROLL, MULTIPLY) }

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
-    from mobile_llm.engine.reply import Piece, Reply
+    from mobile_llm.engine.pieces import Piece
+    from mobile_llm.engine.reply import Reply
     from mobile_llm.engine.turns import PromptTooLongError
     from mobile_llm.errors import DeviceError, MobileLLMError
     from mobile_llm.text.tokenizer import Tokenizer
@@ -16,7 +17,7 @@ _MODULES = {
     "LLM": "engine.llm",
     "DeviceError": "errors",
     "MobileLLMError": "errors",
-    "Piece": "engine.reply",
+    "Piece": "engine.pieces",
     "PromptTooLongError": "engine.turns",
     "Reply": "engine.reply",
     "Tokenizer": "text.tokenizer",

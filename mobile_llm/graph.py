@@ -1,11 +1,12 @@
-"""The operations that a model is made of. An architecture builds a graph of them; a backend runs it.
+"""A model as a graph of operations. The operations themselves are in compiler/ops.
 
 Every operation is also its own result: `width` float32 values for each token. Operations compare by identity.
 """
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeVar, dataclass_transform
+from typing import Any, Literal, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,7 @@ from mobile_llm.weights.tensor import Tensor
 
 Floats = NDArray[np.float32]
 KVType = Literal["f16", "q8_0", "q4_0"]
-Activation = Literal["none", "silu", "gelu", "sigmoid"]  # gelu is the tanh form
-
+ReferenceKV = KVType | Literal["f32"]
 Node = TypeVar("Node")
 
 
@@ -25,8 +25,35 @@ def node(cls: type[Node]) -> type[Node]:
     return dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
+@dataclass(frozen=True)
+class Retention:
+    """How much of a sequence's past a layer keeps. Layers that agree on this share a page table."""
+
+    paged: bool = True  # it takes a page for every so many positions; otherwise one page, updated in place
+    window: int | None = None  # if paged: a token reads this many positions, its own included; None means all
+    rewind: int = 0  # if not paged: how many tokens can be taken back
+
+
+@node
+class State:
+    """What a layer remembers of a sequence."""
+
+    def retention(self, context: int) -> Retention:
+        raise NotImplementedError
+
+    def page_bytes(self, kv: ReferenceKV) -> int:
+        """Of the NumPy reference's pages. Kernels may pad theirs."""
+        raise NotImplementedError
+
+    def bytes_read(self, positions: int, kv: KVType) -> int:
+        """By the last token of a sequence of this length."""
+        return self.page_bytes(kv)
+
+
 @node
 class Op:
+    """A subclass declares its weights, its state, its NumPy reference and its lowering to kernels."""
+
     @property
     def width(self) -> int:
         raise NotImplementedError
@@ -34,13 +61,48 @@ class Op:
     @property
     def inputs(self) -> list["Op"]:
         """The operations that must run first, in the order of the fields."""
-        values = (getattr(self, name) for name in self.__dataclass_fields__)
-        return [value for value in values if isinstance(value, Op)]
+        return [value for value in self._values() if isinstance(value, Op)]
+
+    @property
+    def matrices(self) -> tuple[Tensor, ...]:
+        """The weights that its first input is multiplied with."""
+        return ()
+
+    @property
+    def weight_bytes(self) -> int:
+        """What one token reads of its weights, as the file stores them."""
+        return sum(value.nbytes for value in self._values() if isinstance(value, Tensor | np.ndarray))
+
+    @property
+    def state(self) -> State | None:
+        return None
+
+    @property
+    def writes_state(self) -> bool:
+        return self.state is not None
+
+    @property
+    def residual(self) -> "Op | None":
+        """The residual stream that it adds to."""
+        return None
+
+    def reference(self, run: Any) -> Floats:
+        """[tokens, width], in float32. `run` is a compiler.evaluation.Evaluation."""
+        raise NotImplementedError
+
+    def lower(self, b: Any) -> None:
+        """Add its launches to a compiler.builder.Builder."""
+        raise NotImplementedError
 
     def split(self, *widths: int) -> list["Slice"]:
         """Consecutive slices of these widths."""
         starts = np.cumsum([0, *widths])
         return [Slice(self, int(start), width) for start, width in zip(starts, widths, strict=False)]
+
+    def _values(self) -> Iterator[object]:
+        for name in self.__dataclass_fields__:
+            value = getattr(self, name)
+            yield from value if isinstance(value, tuple) else [value]
 
 
 @node
@@ -55,189 +117,45 @@ class Slice(Op):
     def width(self) -> int:
         return self.size
 
+    def reference(self, run: Any) -> Floats:
+        return run[self.x][:, self.start : self.start + self.size]
 
-@node
-class Embed(Op):
-    """table[token] * scale. The table stays in its file unless it is also the graph's head."""
-
-    table: Tensor
-    scale: float = 1.0
-
-    @property
-    def width(self) -> int:
-        return self.table.cols
-
-
-@node
-class Norm(Op):
-    """x / sqrt(mean(x * x) + eps) * weight, on each run of len(weight) values."""
-
-    x: Op
-    weight: Floats
-    eps: float
-
-    @cached_property
-    def width(self) -> int:
-        return self.x.width
-
-
-@node
-class Add(Op):
-    """(x + y * y_scale) * scale. For a residual connection x is the stream and y the branch."""
-
-    x: Op
-    y: Op
-    y_scale: float = 1.0
-    scale: float = 1.0
-
-    @cached_property
-    def width(self) -> int:
-        return self.y.width
-
-
-@node
-class Gate(Op):
-    """activation(gate) * x."""
-
-    x: Op
-    gate: Op
-    activation: Activation
-
-    @cached_property
-    def width(self) -> int:
-        return self.x.width
-
-
-@node
-class Matmul(Op):
-    """x times each of the weights ([rows, x.width], of any types), side by side; then * scale + bias."""
-
-    x: Op
-    weights: tuple[Tensor, ...]
-    bias: Floats | None = None  # [width]
-    scale: float = 1.0
-
-    @property
-    def width(self) -> int:
-        return sum(weight.rows for weight in self.weights)
-
-
-@node
-class GatedMatmul(Op):
-    """activation(x times gate) * (x times up)."""
-
-    x: Op
-    gate: Tensor
-    up: Tensor
-    activation: Activation
-
-    @property
-    def width(self) -> int:
-        return self.up.rows
-
-
-@node
-class Rope:
-    """Turns pair i of a head by the angle position * frequencies[i]; values past the pairs stay as they are."""
-
-    frequencies: Floats  # [pairs]
-    neox: bool  # pair i is (i, i + pairs); otherwise it is (2i, 2i + 1)
-    magnitude: float = 1.0  # multiplies the sine and the cosine
-
-
-@node
-class Cache:
-    """One layer's keys and values. With a window, a query sees its own position and the window - 1 before it."""
-
-    kv_heads: int
-    head_size: int
-    window: int | None = None
-
-
-@node
-class Attention(Op):
-    """Causal grouped-query attention. Each head of q and k is normed, then turned; k and v go into the cache.
-
-    Query head h uses KV head h // (heads / kv_heads). Without k and v, the layer reads a cache that an earlier
-    layer has filled.
-    """
-
-    q: Op
-    k: Op | None
-    v: Op | None
-    cache: Cache
-    scale: float  # of the scores
-    rope: Rope | None = None
-    q_norm: Floats | None = None  # [head_size], as Norm's weight
-    k_norm: Floats | None = None
-    v_norm: Floats | None = None
-    eps: float = 0.0
-    softcap: float = 0.0  # if not 0, a scaled score s becomes softcap * tanh(s / softcap)
-    temperature: float = 0.0  # q is multiplied by 1 + temperature * log(1 + position // temperature_period)
-    temperature_period: int = 1
-
-    @cached_property
-    def width(self) -> int:
-        return self.q.width
-
-
-@node
-class Conv(Op):
-    """Causal convolution of each channel along the tokens, then the activation."""
-
-    x: Op
-    weight: Floats  # [width, taps]; the last tap multiplies the current token
-    activation: Activation = "none"
-
-    @property
-    def width(self) -> int:
-        return len(self.weight)
-
-
-@node
-class DeltaRule(Op):
-    """Gated delta rule. Value head h uses query and key head h % key_heads, and keeps a state S[key, value].
-
-    q and k are scaled to length 1 (x / sqrt(sum(x * x) + eps)), and q is divided by sqrt(its size). For each token:
-        S *= exp(a * softplus(alpha + dt_bias));  S += outer(k, (v - k @ S) * sigmoid(beta));  result = q @ S
-    """
-
-    q: Op
-    k: Op
-    v: Op
-    alpha: Op  # one value for each value head, as are beta, a and dt_bias
-    beta: Op
-    a: Floats
-    dt_bias: Floats
-    key_heads: int
-    eps: float
-
-    @cached_property
-    def width(self) -> int:
-        return self.v.width
+    def lower(self, b: Any) -> None:
+        b.alias(self, self.x, self.start)
 
 
 @node
 class Graph:
-    """A whole model: logits = softcap(hidden times head * scale)."""
+    """The output named "logits" is the head, which runs only for the tokens that ask for it."""
 
-    hidden: Op
-    head: Tensor  # [vocabulary, hidden.width]; the very object in Embed.table when the two are tied
-    scale: float = 1.0
-    softcap: float = 0.0
-    ops: list[Op] = field(init=False)  # all that `hidden` needs, each after its inputs
+    outputs: Mapping[str, Op]
+    buckets: tuple[int, ...] | None = None  # the numbers of tokens to compile for; by default the kernel config's
 
-    def __post_init__(self) -> None:
+    @cached_property
+    def ops(self) -> list[Op]:
+        """All that the outputs need, each after its inputs, and the head last."""
         ordered: dict[Op, None] = {}
-        pending = [self.hidden]
+        pending = sorted(self.outputs.values(), key=lambda op: op is not self.head)
         while pending:
             waiting = [op for op in pending[-1].inputs if op not in ordered]
             if waiting:
                 pending.append(waiting[0])
             else:
                 ordered[pending.pop()] = None
-        object.__setattr__(self, "ops", list(ordered))
+        return list(ordered)
+
+    @property
+    def head(self) -> Op | None:
+        return self.outputs.get("logits")
 
     @property
     def vocabulary(self) -> int:
-        return self.head.rows
+        return self.outputs["logits"].width
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [matrix for op in self.ops for matrix in op.matrices]
+
+    @cached_property
+    def states(self) -> list[State]:
+        return list(dict.fromkeys(op.state for op in self.ops if op.state))

@@ -26,10 +26,9 @@ import numpy as np
 import phone_isa
 from gguf import GGMLQuantizationType as Type
 
-from mobile_llm import graph as ops
-from mobile_llm.compiler import lower
+from mobile_llm.compiler import compile_graph, ops
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels import families, library
+from mobile_llm.kernels import abi, attention, families, library
 from mobile_llm.kernels.config import MatrixShape
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import Kernel
@@ -171,17 +170,17 @@ def other_kernels(config: GPUConfig) -> Iterator[tuple[str, Kernel]]:
     gated = ops.GatedMatmul(ops.Gate(ops.Norm(delta, ones[:128], 1e-6), x, "silu"), head, head, "gelu")
     attended = ops.Attention(gated, gated, gated, ops.Cache(2, 128), 1.0)
     branch = ops.Matmul(attended, (replace(head, shape=(2048, 256)),))
-    graph = ops.Graph(ops.Norm(ops.Add(x, ops.Norm(branch, ones, 1e-6)), ones, 1e-6), head)
-    for launch in lower(graph, config, 4096, "f16", 1 << 30).launches:
+    graph = ops.with_head(ops.Norm(ops.Add(x, ops.Norm(branch, ones, 1e-6)), ones, 1e-6), head)
+    for launch in compile_graph(graph, config, 4096, "f16", 1 << 30).launches:
         if not launch.kernel.name.startswith("mat"):
             yield launch.kernel.name, launch.kernel
     for size, sharing, kv in ATTENTION_CASES:
-        heads = library.Heads(size, sharing, kv, size // 2, True, *[size > 96] * 2, *[size > 128] * 2)
+        heads = attention.Heads(size, sharing, kv, size // 2, True, *[size > 96] * 2, *[size > 128] * 2)
         for bucket in config.buckets:
-            shape = config.attention_shape(sharing, library.padded_head(config, size, kv), bucket)
+            shape = config.attention_shape(sharing, attention.padded_head(config, size, kv), bucket)
             yield (
                 f"attention {size} x {sharing} {kv} {bucket}",
-                library.attention(config, heads, shape, stores=bucket == 1),
+                attention.attention(config, heads, shape, stores=bucket == 1),
             )
 
 
@@ -190,7 +189,7 @@ def matrix_kernels(config: GPUConfig, types: tuple[Type, ...]) -> Iterator[tuple
     kernels = [matrix(config, (type,), bucket)[0] for type in types for bucket in config.buckets]
     kernels.append(matrix(config, (Type.Q4_K, Type.Q6_K), 1, bias=True)[0])
     for bucket in config.buckets[:-1]:
-        kernels.append(matrix(config, (Type.Q4_K,) * 2, bucket, activation="silu", forms=library.AS_RECORDS)[0])
+        kernels.append(matrix(config, (Type.Q4_K,) * 2, bucket, activation="silu", forms=abi.AS_Q8)[0])
     return ((kernel.name, kernel) for kernel in kernels)
 
 

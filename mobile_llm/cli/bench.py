@@ -96,7 +96,7 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
     with contextlib.ExitStack() as opened:
         file = opened.enter_context(open_file())
         bench = opened.enter_context(speed.Bench(lambda: options.open_llm(open_file(), flags), workload))
-        graph, kv, setup = bench.llm.graph, bench.llm.kv, bench_report.describe_path(bench.llm.backend)
+        graph, kv, setup = bench.llm.graph, bench.llm.kv, bench_report.describe_path(bench.llm.executable)
         if flags["profile"] and setup["backend"] == "numpy":
             raise MobileLLMError("NumPy has no kernels to profile. Use --device cpu or --device gpu.")
         read = {"weights": speed.weight_bytes(graph), "state": speed.state_bytes(graph, kv, workload)}
@@ -117,7 +117,7 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
 
         rounds, theirs = [], []
         for done in range(flags["repeat"]):
-            if bench_report.describe_path(bench.llm.backend) != setup:
+            if bench_report.describe_path(bench.llm.executable) != setup:
                 raise MobileLLMError("The model was loaded again on another path. Fix one with --device.")
             terminal.progress(f"Round {done + 1} of {flags['repeat']}", 0, None)
             rounds.append(bench.round())

@@ -16,10 +16,10 @@ from mobile_llm.cli import terminal
 from mobile_llm.device import cpu
 from mobile_llm.device.routes import on_android
 from mobile_llm.models.shapes import RandomFile
-from mobile_llm.runtime.base import Backend
-from mobile_llm.runtime.cpu_runner import CPURunner, PoCLRunner
+from mobile_llm.runtime.cpu_runner import CPURunner
+from mobile_llm.runtime.executable import Executable
 from mobile_llm.runtime.gpu_runner import GPURunner
-from mobile_llm.runtime.kernel_backend import KernelBackend
+from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.weights.gguf_file import GGUFFile
 
 Report = dict[str, Any]
@@ -44,18 +44,24 @@ def describe_model(file: GGUFFile) -> Report:
     return {"version": version("mobile-llm"), "machine": machine_name(), "model": name, "type": type}
 
 
-def describe_path(backend: Backend) -> Report:
+def describe_path(executable: Executable) -> Report:
     """`threads` is None on a GPU."""
     device, driver, kernels = "CPU", "NumPy", None
     threads: int | None = len(cpu.usable_cores())
-    if isinstance(backend, KernelBackend):
-        runner, kernels = backend.runner, backend.config.label
+    if isinstance(executable, KernelExecutable):
+        runner, kernels = executable.runner, executable.config.label
         if isinstance(runner, GPURunner):
             device, driver = runner.profile.title, runner.profile.compiler or runner.profile.driver
             threads = None if runner.profile.is_gpu else runner.profile.compute_units
         elif isinstance(runner, CPURunner):
-            driver, threads = "PoCL" if isinstance(runner, PoCLRunner) else "clang", runner.threads
-    return {"backend": backend.info.backend, "device": device, "driver": driver, "kernels": kernels, "threads": threads}
+            driver, threads = "clang", runner.threads
+    return {
+        "backend": executable.info.backend,
+        "device": device,
+        "driver": driver,
+        "kernels": kernels,
+        "threads": threads,
+    }
 
 
 def machine_name() -> str:

@@ -50,7 +50,7 @@ def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piec
     layout, cols = layout_of(tensors[0].type), tensors[0].cols
     rows, tile = sum(tensor.rows for tensor in tensors), b.config.tile_rows
     starts = range(0, rows, most_rows)
-    return b.once((tensors, most_rows), lambda: [piece(start, min(start + most_rows, rows)) for start in starts])
+    return b.pool.once((tensors, most_rows), lambda: [piece(start, min(start + most_rows, rows)) for start in starts])
 
 
 def _packed(tensors: tuple[Tensor, ...], start: int, stop: int, tile: int) -> Iterator[np.ndarray]:

@@ -1,36 +1,48 @@
 """A graph made static: the buffers that it needs and the kernels to launch. Nothing here touches a device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from mobile_llm.graph import Embed, Op
+from mobile_llm.compiler.batch import Batch
+from mobile_llm.graph import Floats, Op, Retention
+from mobile_llm.kernels.config import KernelConfig
 from mobile_llm.kernels.source import Kernel
 
 SLACK = 256  # bytes that a runner adds to every buffer, since vector loads may read past the last value
 
-Role = Literal["weights", "constant", "floats", "records", "state", "input", "output"]
+Role = Literal["weights", "constant", "floats", "q8", "state", "input", "output"]
 Groups = tuple[int, int, int]
+Made = TypeVar("Made")
 
 
 @dataclass(eq=False)
 class Buffer:
     role: Role
-    nbytes: int  # at its largest; a KV cache starts smaller
+    nbytes: int  # of a state buffer: what one sequence needs for a full context
     content: Callable[[], Iterable[np.ndarray]] | None = None  # its bytes, in order; zeros if None
 
 
 Argument = Buffer | int | float
 
 
+class Extent(NamedTuple):
+    """What the number of a launch's work-groups may depend on."""
+
+    tokens: int
+    sequences: int = 1
+    last_split: int = 0  # the KV split of the highest position
+
+
 @dataclass(eq=False)
 class Launch:
     kernel: Kernel
     arguments: list[Argument]
-    groups: Callable[[int, int], Groups]  # from the count of tokens, and the number of the last one's span
+    groups: Callable[[Extent], Groups]
     images: dict[int, int] = field(default_factory=dict)  # the arguments read as images, and their words a texel
+    before: Callable[[Any], None] | None = None  # host work: it is given the runner once the launches before are done
 
 
 @dataclass(frozen=True)
@@ -43,14 +55,13 @@ class Place:
 
 
 @dataclass(frozen=True)
-class State:
-    """What a layer remembers."""
+class StateBuffer:
+    """One layer's pages, or some of their heads: [page][page_bytes]. It grows as the KV cache needs more."""
 
     buffer: Buffer
-    page_bytes: int = 0  # of a KV cache, which grows by pages; other state is of one size
-    reach: int | None = None  # how many earlier positions a token needs, in a ring that has room for `capacity`
-    capacity: int = 0
-    recurrent: bool = False  # it cannot be rewound at all
+    retention: Retention
+    page_bytes: int
+    most_pages: int  # that one allocation can hold
 
 
 @dataclass
@@ -61,18 +72,36 @@ class Bucket:
     remembering: int = 0  # the launches up to the last that changes state: all that is needed without outputs
     head: list[Launch] = field(default_factory=list)  # for that many outputs; empty above FEW_TOKENS
     floats: dict[Op, Place] = field(default_factory=dict)
-    records: dict[Op, Buffer] = field(default_factory=dict)
+    q8: dict[Op, Buffer] = field(default_factory=dict)
+
+
+@dataclass
+class Pool:
+    """What is made once and then shared: graphs that are compiled into one pool read the same weights and states."""
+
+    made: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        if key not in self.made:
+            self.made[key] = make()
+        return self.made[key]
 
 
 @dataclass
 class Program:
-    step: Buffer  # int32: the header of common.cl, then the tokens
-    found: Buffer  # int32 [output][piece of the head][TOP_SLOTS][2], as top_select.cl writes it
-    span: int
+    config: KernelConfig
+    context: int
+    pool: Pool
+    step: Buffer  # as Batch.step gives it
+    candidates: Buffer  # int32 [output][piece of the head][TOP_SLOTS][2], as top_select.cl writes it
+    split: int  # positions in a KV split of decode attention
     buckets: dict[int, Bucket] = field(default_factory=dict)
-    lookups: dict[Embed, Place] = field(default_factory=dict)  # the host fills these from the file
+    # What the host writes for each batch: a place, and a function that gives its rows, or None if it has none.
+    inputs: list[tuple[Place, Callable[[Batch], Floats | None]]] = field(default_factory=list)
+    outputs: dict[str, tuple[Place, int]] = field(default_factory=dict)  # with their widths; all but the head
     logits: list[tuple[Place, int]] = field(default_factory=list)  # each piece of the head, and its rows
-    states: list[State] = field(default_factory=list)
+    states: list[StateBuffer] = field(default_factory=list)
+    retentions: list[Retention] = field(default_factory=list)  # in the order of the step buffer's page tables
 
     @property
     def launches(self) -> list[Launch]:
@@ -80,7 +109,8 @@ class Program:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return buffers_of(self.launches)
+        written = [self.step, *(place.buffer for place, _ in self.inputs)]
+        return list(dict.fromkeys([*buffers_of(self.launches), *written]))
 
 
 def buffers_of(launches: Iterable[Launch]) -> list[Buffer]:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,19 +11,21 @@ import numpy as np
 
 from mobile_llm import models
 from mobile_llm.device import ram
-from mobile_llm.engine import saved, supported, turns
-from mobile_llm.engine.generator import Generator
-from mobile_llm.engine.machine import Listeners, Machine
+from mobile_llm.engine import saved, scoring, supported, turns
+from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended, whole
-from mobile_llm.engine.reply import Reply
+from mobile_llm.engine.pieces import Detokenizer
+from mobile_llm.engine.prompt_cache import Entry
+from mobile_llm.engine.reply import Reply, wait_any
 from mobile_llm.engine.sampling import Sampler
-from mobile_llm.engine.scoring import Scoring
-from mobile_llm.engine.state import State
+from mobile_llm.engine.scheduler import Scheduler
+from mobile_llm.engine.session import Listeners, Session
+from mobile_llm.engine.speculation import Drafter
 from mobile_llm.engine.turns import Messages, PromptTooLongError
-from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Floats, Graph, KVType
 from mobile_llm.power.governor import Governor
-from mobile_llm.runtime.base import Backend, Info
+from mobile_llm.runtime.executable import Executable, Info
 from mobile_llm.text.chat_template import ChatTemplate
 from mobile_llm.text.messages import clean_messages, clean_tools
 from mobile_llm.text.stream import ReplyStream
@@ -35,7 +37,8 @@ if TYPE_CHECKING:
 
 DEFAULT_CONTEXT = 4096
 LONGEST_CONTROL = 64  # characters in the spelling of a control token
-SAVED_CHECKPOINTS = 2  # before and after the last question
+SAVED_ENTRIES = 3  # the chat, and its checkpoints before and after the last question
+REMEMBERED_CUTS = 16  # one for each chat that has outgrown the context
 Tools = Sequence[Mapping[str, Any]]
 NAME = Rule("a string", lambda value: isinstance(value, str))
 
@@ -75,7 +78,7 @@ class LLM:
         check("progress", progress, Rule("a function", callable), optional=True)
         self.speculate, self.kv = speculate, kv
         self._listeners = listeners = Listeners(notify or logging.getLogger("mobile_llm").warning, progress)
-        self._cut = turns.Cut()
+        self._cuts: list[turns.Cut] = []
 
         with contextlib.ExitStack() as opened:
             self.governor = Governor(power, max_temp, min_battery, max_rate, notify=listeners.notify)
@@ -97,9 +100,8 @@ class LLM:
                 notify=listeners.notify,
                 progress=listeners.progress,
             )
-            self._state = State(self.graph, opener)
-            opened.callback(self._state.close)
-            self._machine = Machine(self._state, self.governor, listeners.progress)
+            self._session = Session(opener, self.governor, listeners)
+            self.scheduler = Scheduler(self._session)
             self._opened = opened.pop_all()
         if self.context > loaded.trained_context:
             self.notify(f"The model was trained on {loaded.trained_context} tokens; past them its replies get worse.")
@@ -121,21 +123,22 @@ class LLM:
         self._listeners.on_progress = callback
 
     @property
-    def backend(self) -> Backend:
-        return self._state.backend
+    def executable(self) -> Executable:
+        return self._session.executable
 
     @property
     def info(self) -> Info:
         """What the model runs on now, and why."""
-        return self.backend.info
+        return self.executable.info
 
     @property
     def context_used(self) -> int:
-        return len(self._state.tokens)
+        """By the reply that started last."""
+        return len(self.scheduler.latest())
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        self._machine.check_open()
+        self.scheduler.check_open()
         tokenizer = Tokenizer(self._file)
         if len(tokenizer) > self.vocabulary:
             raise MobileLLMError(
@@ -168,15 +171,28 @@ class LLM:
         encode = partial(self.prompt_tokens, think=think, tools=tools)
         if drop_old_turns:
             room = self.context // 4 if chosen.max_tokens is None else min(chosen.max_tokens, self.context // 2)
-            prompt, cut, dropped = turns.fit(messages, encode, self.context, max(room, 1), self._cut)
+            prompt, cut, dropped, superseded = turns.fit(messages, encode, self.context, max(room, 1), self._cuts)
         else:
-            prompt, cut, dropped = encode(messages), self._cut, 0
+            prompt, cut, dropped, superseded = encode(messages), turns.Cut(), 0, None
         stream = ReplyStream(self.tokenizer, chosen.stop, None if constraint else prompt, None if constraint else tools)
-        reply = Reply(self._generator(prompt, chosen, self.tokenizer, constraint), stream, dropped)
-        if dropped and cut != self._cut:
+        generation = self._generation(prompt, chosen, self.tokenizer, constraint, stream)
+        if superseded is not None:
             self.notify(f"The context ({self.context} tokens) is full: the {dropped} oldest messages are left out.")
-            self._cut = cut
-        return reply
+            generation.supersedes, self._cuts = superseded, [*self._cuts, cut][-REMEMBERED_CUTS:]
+        return Reply(generation, self.scheduler, dropped)
+
+    def chat_many(self, chats: Sequence[Messages], **options: Any) -> list[Reply]:
+        """A started reply to each chat, in order. They are decoded together as any of them is read."""
+        check("chats", chats, Rule("a list of chats, each a list of messages", _are_lists))
+        replies = [self.chat(messages, **options) for messages in chats]
+        return [reply.start() for reply in replies]
+
+    def wait_any(self, replies: Iterable[Reply]) -> list[Reply]:
+        """Those of this model's replies that have a piece ready or have ended, once there is at least one."""
+        replies = list(replies)
+        ours = Rule("a list of this model's replies", lambda _: all(map(self._owns, replies)))
+        check("replies", replies, ours)
+        return wait_any(replies)
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Reply:
         """Continue a text, or token ids, with no template. Ids need no tokenizer, but the pieces' text does."""
@@ -186,8 +202,8 @@ class LLM:
         if isinstance(prompt, str):
             self._refuse_if_huge(prompt)
             prompt = self.tokenizer.encode_prompt(prompt)
-        generator = self._generator(prompt, chosen, tokenizer, self._constraint(chosen))
-        return Reply(generator, None if tokenizer is None else ReplyStream(tokenizer, chosen.stop))
+        stream = None if tokenizer is None else ReplyStream(tokenizer, chosen.stop)
+        return Reply(self._generation(prompt, chosen, tokenizer, self._constraint(chosen), stream), self.scheduler)
 
     def prompt_tokens(self, messages: Messages, *, think: bool | None = None, tools: Tools | None = None) -> list[int]:
         """The ids that `chat` would read, before any turn is dropped."""
@@ -196,11 +212,11 @@ class LLM:
 
     def score(self, ids: Sequence[int]) -> Iterator[Floats]:
         """The rows of `logits`, a few at a time."""
-        self._machine.check_open()
+        self.scheduler.check_open()
         tokens = read_ids(ids, self.vocabulary)
         if len(tokens) > self.context:
             raise PromptTooLongError(len(tokens), self.context)
-        return Scoring(self._machine, tokens)
+        return scoring.score(self.scheduler, tokens, self.vocabulary)
 
     def logits(self, ids: Sequence[int]) -> Floats:
         """[len(ids), vocabulary], from an empty context, by the kernels that prefill uses."""
@@ -210,47 +226,43 @@ class LLM:
 
     def reset(self) -> None:
         """Forget the tokens held, so that the next prompt is read in full."""
-        with self._machine.taken_by(None):
-            self._state.forget(0)
-            self._cut = turns.Cut()
+        self.scheduler.forget()
+        self._cuts = []
 
     def save_state(self, name: str) -> None:
-        """Keep what has been read for `load_state`, if memory and the disk have room. It ends a reply under way."""
+        """Keep what the latest reply has read for `load_state`, if memory and the disk have room."""
         check("name", name, NAME)
-        state = self._state
-        with self._machine.taken_by(None):
+        session = self._session
+        with self.scheduler.exclusive(), self.scheduler.surviving():
             saved.wait()  # so that there is never more than one copy
-            if not state.tokens or state.cache_bytes(self.kv) > min(saved.TOTAL_BYTES, ram.available_bytes() // 2):
-                return
-            try:
-                state.seek(len(state.tokens))
-                snapshots = [state.backend.snapshot(whole=True), *state.checkpoints[-SAVED_CHECKPOINTS:]]
-            except DeviceError as error:
-                state.fail(error)
-            else:
-                saved.write(name, self._state_key(), saved.Saved(list(state.tokens), snapshots, self._cut))
+            entries = self.scheduler.latest_entries()[-SAVED_ENTRIES:]
+            states = [entry.state for entry in entries]
+            if entries and session.cache.nbytes(states) <= min(saved.TOTAL_BYTES, ram.available_bytes() // 2):
+                prompts, snapshot = [entry.prompt_tokens for entry in entries], session.cache.snapshot(states)
+                saved.write(name, self._state_key(), saved.Saved(entries[-1].tokens, prompts, [*self._cuts], snapshot))
 
     def load_state(self, name: str) -> bool:
         """Whether a state of this name, model and settings was found whole. If not, prompts are just read again."""
         check("name", name, NAME)
-        with self._machine.taken_by(None):
-            found = saved.read(name, self._state_key())
-            if found is None or self._state.failure:
+        session = self._session
+        with self.scheduler.exclusive(), self.scheduler.surviving():
+            found, states = saved.read(name, self._state_key()), []
+            if found is None or session.failure:
                 return False
-            try:
-                self._state.restore(found.tokens, found.snapshots[0], found.snapshots[1:])
-            except DeviceError as error:
-                self._state.fail(error)
+            if not session.with_room(lambda: states.extend(session.cache.restore(found.snapshot))):
                 return False
-            self._cut = turns.Cut(*found.cut)
+            for state, prompt_tokens in zip(states, found.prompt_tokens, strict=True):
+                session.prompts.add(Entry(found.tokens[: state.length], state, prompt_tokens))
+            self.scheduler.latest = found.tokens.copy
+            self._cuts = [*self._cuts, *(turns.Cut(*cut) for cut in found.cuts)][-REMEMBERED_CUTS:]
             return True
+        return False
 
     def close(self) -> None:
-        """Free the model. A reply under way ends."""
-        if not self._machine.closed:
-            with self._machine.taken_by(None):
-                self._machine.closed = True
-                self._opened.close()
+        """Free the model. Replies under way end."""
+        if not self.scheduler.closed:
+            self.scheduler.close()
+            self._opened.close()
             saved.wait()
 
     def __enter__(self) -> Self:
@@ -259,17 +271,17 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _opener(self, graph: Graph, **settings: Any) -> Callable[..., Backend]:
+    def _opener(self, graph: Graph, **settings: Any) -> Callable[..., Executable]:
         """It must not refer to this object, or dropping a model would leave its weights to the cycle collector."""
-        from mobile_llm.selection import open_backend
+        from mobile_llm.selection import open_executable
 
-        return partial(open_backend, graph, context=self.context, kv=self.kv, **settings)
+        return partial(open_executable, graph, context=self.context, kv=self.kv, **settings)
 
     def _state_key(self) -> bytes:
-        return saved.key_of(self._file.identity, self.context, self.kv, self.backend.state_format)
+        return saved.key_of(self._file.identity, self.context, self.kv, self.executable.state_format)
 
     def _options(self, given: Mapping[str, Any]) -> Options:
-        self._machine.check_open()
+        self.scheduler.check_open()
         return read_options(given, self.defaults, self.vocabulary)
 
     def _refuse_if_huge(self, *texts: str) -> None:
@@ -304,9 +316,17 @@ class LLM:
 
         return Constraint(Schema(options.schema), self._schema_vocabulary)
 
-    def _generator(
-        self, ids: Sequence[int], options: Options, tokenizer: Tokenizer | None, constraint: "Constraint | None"
-    ) -> Generator:
+    def _owns(self, reply: object) -> bool:
+        return isinstance(reply, Reply) and reply.scheduler is self.scheduler
+
+    def _generation(
+        self,
+        ids: Sequence[int],
+        options: Options,
+        tokenizer: Tokenizer | None,
+        constraint: "Constraint | None",
+        stream: ReplyStream | None,
+    ) -> Generation:
         prompt = read_ids(ids, self.vocabulary)
         if len(prompt) + (options.max_tokens != 0) > self.context:
             raise PromptTooLongError(len(prompt), self.context)
@@ -317,4 +337,13 @@ class LLM:
             ends, banned = tokenizer.end_tokens, tokenizer.suppressed
         sampler = Sampler(options, prompt, self.vocabulary, banned=banned, constraint=constraint, end_tokens=ends)
         spell = (lambda _: b"") if tokenizer is None else tokenizer.piece
-        return Generator(self._machine, prompt, sampler, spell, speculate=self.speculate)
+        session = self._session
+
+        def new_drafter(tokens: list[int]) -> Drafter:
+            return Drafter(tokens, session.costs, ends, spell, replays=not session.cache.rewinds)
+
+        return Generation(prompt, sampler, Detokenizer(stream), self.context, new_drafter if self.speculate else None)
+
+
+def _are_lists(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, list | tuple) for each in value)

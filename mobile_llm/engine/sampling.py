@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from mobile_llm.engine.options import RANDOM_SEED, Options
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Floats
-from mobile_llm.runtime.base import Candidates
+from mobile_llm.runtime.executable import Candidates
 
 if TYPE_CHECKING:
     from mobile_llm.text.schema import Constraint

@@ -1,4 +1,4 @@
-"""Guesses the next tokens from earlier text, and decides how many guesses are worth a place in the next step."""
+"""Prompt lookup: guesses the next tokens from earlier text, and decides how many guesses are worth checking."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from statistics import median
 
 from mobile_llm.kernels.config import FEW_TOKENS
 
+LONGEST_DRAFT = 7
 NGRAMS = (4, 2, 1)
 # How often a match of each length goes on for one more token, until the reply has shown otherwise. The length 0 stands
 # for a copy that is expected to go on after an edited word.
@@ -105,21 +106,28 @@ class Drafter:
                 if self._source is None or self._length or length >= COPY:  # a stray word does not end an edit
                     self._source, self._length = found, length
 
-    def draft(self, most: int) -> list[int]:
-        """Up to `most` tokens: as many as give the most tokens a second."""
+    def draft(self, most: int, beside: int = 0) -> list[int]:
+        """Up to `most` tokens: as many as give the most tokens a second, in a step that has `beside` others."""
         if self._source is None or not self._costs.known:
             return []
         tokens, cost = self._tokens, self._costs.of
         guesses: list[int] = []
-        length, chance, expected, best, best_rate = self._length, 1.0, 1.0, 0, MARGIN
-        for position in range(self._source, self._source + min(most, FEW_TOKENS - 1)):
+        length, chance, expected, best, best_rate = (
+            self._length,
+            1.0,
+            1.0 + beside,
+            0,
+            MARGIN * (1 + beside) / cost[1 + beside],
+        )
+        for position in range(self._source, self._source + min(most, LONGEST_DRAFT)):
             guess = tokens[position] if position < len(tokens) else guesses[position - len(tokens)]
             chance *= self._chance(length)
             if chance < LEAST_CHANCE or guess in self._ends:
                 break
             guesses.append(guess)
             length, expected = _longer(length), expected + chance
-            rate = expected / (cost[len(guesses) + 1] + self._replays * (1 - chance) * cost[len(guesses)])
+            size = beside + len(guesses) + 1
+            rate = expected / (cost[size] + self._replays * (1 - chance) * cost[len(guesses)])
             if rate > best_rate:
                 best, best_rate = len(guesses), rate
         return guesses[:best]

@@ -29,7 +29,7 @@ class PromptTooLongError(MobileLLMError):
 
 
 class Cut(NamedTuple):
-    """Where the last chat was cut. Cutting its next turns in the same place keeps what has been read of use."""
+    """Where a chat was cut. Cutting its next turns in the same place keeps what has been read of use."""
 
     start: int = 0  # the index of the first message kept, system messages aside
     checksum: int = 0  # of those before it
@@ -39,9 +39,12 @@ class Fitted(NamedTuple):
     prompt: list[int]
     cut: Cut
     dropped: int  # messages
+    superseded: list[int] | None = None  # if the cut is new: the prompt as the last one would have left it
 
 
-def fit(messages: Messages, encode: Callable[[Messages], list[int]], context: int, room: int, last: Cut) -> Fitted:
+def fit(
+    messages: Messages, encode: Callable[[Messages], list[int]], context: int, room: int, cuts: Sequence[Cut]
+) -> Fitted:
     """A prompt that leaves `room` for the reply, if it can. System messages and the last turn always stay."""
     cleaned = clean_messages(messages)
     questions = [index for index, message in enumerate(cleaned) if message["role"] == "user"]
@@ -57,14 +60,24 @@ def fit(messages: Messages, encode: Callable[[Messages], list[int]], context: in
     def prompt(start: int) -> list[int]:
         return encode(kept(start))
 
-    if last.start in starts and checksum(last.start) == last.checksum:
-        starts = starts[starts.index(last.start) :]
+    last = next(
+        (cut for cut in sorted(cuts, reverse=True) if cut.start in starts and checksum(cut.start) == cut.checksum),
+        Cut(),
+    )
+    starts = starts[starts.index(last.start) :]
+    superseded = None
     start, most_turns = starts[0], context // SMALLEST_TURN + 1
     if len(starts) > most_turns or len(prompt(start)) > context - room:
+        superseded = prompt(start) if len(starts) <= most_turns else []
         free = context - len(prompt(starts[-1]))
         spare = free - min(room, (free + 1) // 2)  # for old turns: a long question does not cost them all
         if len(starts) > most_turns or len(prompt(start)) > context - free + spare:
             # Every new cut means reading all the rest again, so it leaves half of that space empty.
             target, starts = context - free + spare // 2, starts[-most_turns:]
             start = starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: len(prompt(at)) <= target)]
-    return Fitted(prompt(start), Cut(start, checksum(start)), len(messages) - len(kept(start)))
+    return Fitted(
+        prompt(start),
+        Cut(start, checksum(start)),
+        len(messages) - len(kept(start)),
+        superseded if start != last.start else None,
+    )

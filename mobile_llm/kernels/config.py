@@ -7,7 +7,7 @@ from pathlib import Path
 from mobile_llm.kernels.source import read
 from mobile_llm.weights.quants.layout import Layout
 
-FEW_TOKENS = 8  # up to this many tokens in one submission give the same bits as one token at a time
+FEW_TOKENS = 16  # the most in a decode step; each gets the same bits as it would alone
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class KernelConfig(ABC):
     tile_rows: int  # of the weights' layout
     lanes: int  # of the groups of the small kernels
     chunk: int  # the most tokens in a submission; a power of two above FEW_TOKENS
-    span: int  # the fewest positions that decode attention gives a group; a multiple of the attention's chunk
+    split: int  # the fewest positions in a KV split of decode attention; a multiple of the attention's chunk
     most_splits: int  # of the context in decode attention
     store_tokens: int  # whose keys and values one group stores
     in_groups: bool = False  # a GPU's: sizes are arguments where that saves builds, and prefill has its own kernel
@@ -59,7 +59,7 @@ class KernelConfig(ABC):
         """A submission runs on the kernels of the first bucket that has room for its tokens."""
         return (1, FEW_TOKENS, self.chunk)
 
-    def record_tokens(self, bucket: int) -> int:
+    def q8_tokens(self, bucket: int) -> int:
         """The tokens that a buffer of int8 activations is laid out for."""
         return bucket
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
+from mobile_llm.kernels import abi
 from mobile_llm.kernels.config import FEW_TOKENS, AttentionShape, KernelConfig, MatrixShape, largest_divisor
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read, renamed
 from mobile_llm.weights.quants.layout import Layout
@@ -30,17 +31,17 @@ class CPUConfig(KernelConfig):
     tile_rows: int = 8
     lanes: int = 1
     chunk: int = 64
-    span: int = 256
+    split: int = 256
     most_splits: int = 16
     store_tokens: int = 64
 
-    def program(self, kernels: Mapping[Kernel, Sequence[type]], *, pocl: bool) -> str:
+    def program(self, kernels: Mapping[Kernel, Sequence[type]]) -> str:
         """`kernels` gives the types of each kernel's arguments; walk.cl numbers the kernels in this order."""
         width = f", min_vector_width({min(self.vector, 16) * 32})"
         target = f'__attribute__((target("{self.target}"){width}))' if self.target else ""
         constants: Constants = dict(self.macros, VECTOR=self.vector, TARGET=target, ENTRY=ENTRY, TALLY=TALLY)
         files = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
-        parts = ["#define POCL\n" * pocl, defines(constants), iq4_table(), *(read(CL / file) for file in files)]
+        parts = [defines(abi.MACROS), defines(constants), iq4_table(), *(read(CL / file) for file in files)]
         cases = []
         for number, (kernel, types) in enumerate(kernels.items()):
             parts.append(renamed(kernel.text, f"_k{number}"))
@@ -49,12 +50,12 @@ class CPUConfig(KernelConfig):
         dispatch = "INLINE void run_group(int number, int x, int y, int z, const long *a) {\n    switch (number) {\n"
         return "".join([*parts, dispatch, *cases, "    }\n}\n", read(CL / "cpu/walk.cl")])
 
-    def record_tokens(self, bucket: int) -> int:
+    def q8_tokens(self, bucket: int) -> int:
         return 1 if bucket == 1 else self.chunk
 
     def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
         """One kernel takes any number of tokens above 1, since it loops over them."""
-        return MatrixShape(self.vector, 1, 32, 1, self.record_tokens(bucket), 1 if bucket == 1 else self.together)
+        return MatrixShape(self.vector, 1, 32, 1, self.q8_tokens(bucket), 1 if bucket == 1 else self.together)
 
     def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
         return "avx512_bf16" in self.needs and all(layout.type == Type.BF16 for layout in layouts)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mobile_llm.device.profile import Profile
+from mobile_llm.kernels import abi
 from mobile_llm.kernels.config import (
     FEW_TOKENS,
     AttentionShape,
@@ -21,6 +22,7 @@ Axis = list[Change]
 
 LARGEST_BUFFER = 1 << 30  # kernels index with 32 bits
 MOST_QUERIES = 8  # of an attention group
+LANE_TOKENS = 8  # the most of a decode step that a lane has registers for
 PAIR_TABLE_BYTES = 1024
 STANDARDS = {"khr": "CL3.0", "qcom": "CL2.0"}  # that a dot product is built with
 
@@ -63,7 +65,7 @@ class GPUConfig(KernelConfig):
     tile_rows: int = 32
     lanes: int = 32
     chunk: int = 64
-    span: int = 128
+    split: int = 128
     most_splits: int = 32
     store_tokens: int = 1
     tile: Path = CL / "gpu/tile.cl"
@@ -149,7 +151,7 @@ class GPUConfig(KernelConfig):
         products = [CL / "gpu/nvidia.cl"] * (self.dot == "nvidia") + [CL / "common.cl", CL / "gpu/dot.cl"]
         lookup = [CL / "lookup.cl"] * (self.dot != "nvidia")
         parts = map(read, [CL / "gpu/prelude.cl", *own, *files, *products, *lookup])
-        return defines(constants) + iq4_table() + "".join(parts) + kernel.text
+        return defines(abi.MACROS) + defines(constants) + iq4_table() + "".join(parts) + kernel.text
 
     def matrix_prologue(self, layouts: tuple[Layout, ...], bucket: int) -> str:
         table = self.pair_table and any(layout.quant and layout.quant.lookup for layout in layouts)
@@ -171,7 +173,7 @@ class GPUConfig(KernelConfig):
         lanes = min(max(min(self.group, 128), slices * BLOCK // 2), self.most_lanes)
         group_rows = max(BLOCK, lanes // slices * 2)
         room = (self.local_bytes - PAIR_TABLE_BYTES * self.pair_table - 16) // (4 * group_rows * (slices + 1))
-        tokens = power_of_two_below(min(bucket, room, self.float_tokens // 2 if self.dot == "float" else bucket))
+        tokens = power_of_two_below(min(bucket, room, self.float_tokens // 2 if self.dot == "float" else LANE_TOKENS))
         return MatrixShape(2, lanes, group_rows, slices, tokens, tokens)
 
     def prefill_tile(self, layout: Layout) -> tuple[int, int]:

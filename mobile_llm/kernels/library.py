@@ -1,22 +1,13 @@
 """Each shared kernel, specialised for a config and a model's sizes. The .cl files explain the constants."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 from gguf import GGMLQuantizationType as Type
 
-from mobile_llm.kernels.config import AttentionShape, KernelConfig, MatrixShape, round_up
+from mobile_llm.kernels.abi import AS_FLOATS
+from mobile_llm.kernels.config import KernelConfig, MatrixShape
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
 from mobile_llm.weights.quants.layout import Layout
-
-AS_FLOATS, AS_RECORDS = 1, 2
-RECORD_BYTES = 48
-STEP_HEADER = 4  # words of the step buffer before the tokens
-PAGE = 64
-TURN_STEP = 64
-KV_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
-TOP_CANDIDATES = 64  # the fewest of the highest logits that go to the host
-TOP_BINS, TOP_PARTS, TOP_SLOTS = 256, 16, 128
 
 
 def simple(config: KernelConfig, name: str, before: str = "", lanes: int = 0, /, **constants: int | str) -> Kernel:
@@ -52,8 +43,8 @@ def matrix(
     bias: bool = False,
     softcap: bool = False,
 ) -> Kernel:
-    record_tokens = config.record_tokens(bucket)
-    job = "matvec" if bucket == 1 else "matvec_few" if record_tokens < config.chunk else "matmul"
+    q8_tokens = config.q8_tokens(bucket)
+    job = "matvec" if bucket == 1 else "matvec_few" if q8_tokens < config.chunk else "matmul"
     name = "_".join([job, *["gated"] * bool(activation), *dict.fromkeys(layout.type.name for layout in layouts)])
     alike = len(set(layouts)) == 1 and layouts[0].quant is not None
     constants: Constants = {
@@ -63,7 +54,7 @@ def matrix(
         "TOKENS": shape.tokens,
         "TOGETHER": shape.together,
         "TOKEN_LANES": shape.token_lanes,
-        "RECORD_TOKENS": record_tokens,
+        "Q8_TOKENS": q8_tokens,
         "FORMS": forms,
         "GATED": bool(activation),
         "PAIRED": bool(activation) and alike and bucket == 1 and not config.in_groups,
@@ -82,61 +73,3 @@ def matrix(
         text += renamed(defines({"UNROLL": config.unroll(layout, bucket)}) + unpack + loops, f"_{part}")
     entry = "gpu/matmul.cl" if config.in_groups and job == "matmul" else "ops/matrix.cl"
     return Kernel(name, text + read(CL / entry).replace("NAME", name), shape.vector, shape.lanes)
-
-
-@dataclass(frozen=True)
-class Heads:
-    """What the attention kernels of a layer are specialised for."""
-
-    size: int
-    sharing: int  # query heads to a KV head
-    kv: str
-    pairs: int
-    neox: bool
-    q_norm: bool
-    k_norm: bool
-    v_norm: bool
-    softcap: bool
-
-
-def padded_head(config: KernelConfig, size: int, kv: str) -> int:
-    return round_up(size, max(32, 2 * config.vector) if kv == "q4_0" else 32)
-
-
-def page_bytes(padded: int, kv: str) -> int:
-    """Of one KV head."""
-    return 2 * PAGE * (padded * KV_BITS[kv] // 8 + (0 if kv == "f16" else padded // 16))
-
-
-def partial_floats(padded: int) -> int:
-    return padded + 16
-
-
-def _cache(config: KernelConfig, heads: Heads) -> str:
-    constants = {"HEAD_SIZE": heads.size, "PADDED": padded_head(config, heads.size, heads.kv), "PAGE": PAGE}
-    constants |= {"KV_BITS": KV_BITS[heads.kv], "PAIRS": heads.pairs, "NEOX": heads.neox, "TURN_STEP": TURN_STEP}
-    return defines(constants | {"K_NORM": heads.k_norm, "V_NORM": heads.v_norm}) + read(CL / "cache.cl")
-
-
-def attention_store(config: KernelConfig, heads: Heads) -> Kernel:
-    return simple(config, "attention_store", _cache(config, heads), TOKENS=config.store_tokens)
-
-
-def attention(config: KernelConfig, heads: Heads, shape: AttentionShape, *, stores: bool) -> Kernel:
-    return simple(
-        config,
-        "attention",
-        _cache(config, heads),
-        shape.lanes,
-        SHARING=heads.sharing,
-        Q_NORM=heads.q_norm,
-        SOFTCAP=heads.softcap,
-        HEADS=shape.heads,
-        TOKENS=shape.tokens,
-        TOGETHER=-(-shape.heads * shape.tokens // shape.passes),
-        CHUNK=shape.chunk,
-        UNROLL=shape.unroll,
-        MIX_UNROLL=shape.mix_unroll,
-        STORES=stores,
-        PARTIAL=partial_floats(padded_head(config, heads.size, heads.kv)),
-    )

@@ -39,7 +39,7 @@ def architecture_of(file: GGUFFile) -> str:
 
 
 def load(file: GGUFFile, context: int | None = None) -> Model:
-    """Check the file and graph for `context` tokens, by default `short_context`. No matrix is read."""
+    """Check the file and build its graph for `context` tokens, by default `short_context`. No matrix is read."""
     name = architecture_of(file)
     source = Source(file, name, context)
     graph = importlib.import_module(f"{architectures.__name__}.{name}").build(source)

@@ -5,21 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from mobile_llm.graph import (
+from mobile_llm.compiler.ops import (
     Activation,
     Add,
     Attention,
     Cache,
     Embed,
-    Floats,
     Gate,
     GatedMatmul,
-    Graph,
     Matmul,
     Norm,
-    Op,
     Rope,
+    with_head,
 )
+from mobile_llm.graph import Floats, Graph, Op
 from mobile_llm.models.source import Block, Source, Tensors
 
 
@@ -105,7 +104,7 @@ def feed_forward(block: Block, x: Op, activation: Activation = "silu") -> Op:
 def output(model: Source, embedding: Embed, hidden: Op, *, scale: float = 1.0, softcap: float = 0.0) -> Graph:
     """The head is the embedding's table unless the file has one of its own."""
     head = model.tensor("output.weight", *embedding.table.shape) if model.has("output.weight") else embedding.table
-    return Graph(hidden, head, scale, softcap)
+    return with_head(hidden, head, scale, softcap)
 
 
 def decoder(

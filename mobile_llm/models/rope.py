@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from mobile_llm.graph import Rope
+from mobile_llm.compiler.ops import Rope
 from mobile_llm.models.source import ANOTHER_MODEL, MAX_POSITION, Source
 
 SCALINGS = ("none", "linear", "yarn", "longrope")

@@ -1,183 +1,146 @@
-"""Runs a program on the CPU: a submission is one call for each thread, which walks a table of launches."""
+"""Runs a program on the CPU: a submission is one call for each thread, which goes through a table of launches."""
 
 import contextlib
 import ctypes
 import mmap
-import queue
 import struct
-import threading
-from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.compiler.program import SLACK, Argument, Buffer, Groups, Launch
-from mobile_llm.device.context import device_errors, open_queue
-from mobile_llm.device.driver import load_opencl
-from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
 from mobile_llm.kernels.config import round_up
-from mobile_llm.kernels.cpu import ENTRY, TALLY, CPUConfig
+from mobile_llm.kernels.cpu import ENTRY, CPUConfig
+from mobile_llm.kernels.gpu import LARGEST_BUFFER
 from mobile_llm.runtime.runner import Progress, Runner, fill
+from mobile_llm.runtime.threads import ThreadPool
+
+
+@dataclass
+class Submission:
+    work: list[tuple[Launch, Groups]]
+    table: NDArray[np.int64] | None = None  # as walk.cl reads it
+    entries: object = None  # the runner's when the table was made; it has new ones once a buffer has moved
 
 
 class CPURunner(Runner):
-    """Buffers are the process's own memory, and kernels get their addresses."""
+    """The kernels built by clang, on threads of our own. Buffers are the process's memory."""
+
+    max_alloc = LARGEST_BUFFER
 
     def __init__(self, config: CPUConfig, threads: int) -> None:
-        self.config, self.threads = config, threads
-        self._memory: dict[Buffer, NDArray[np.uint8]] = {}
-        self._numbers: dict[Launch, int] = {}  # of their kernels
+        self.config, self.pool = config, ThreadPool(threads)
+        self._memory: dict[Buffer, NDArray[np.uint8]] = {}  # replaced, never changed, as a late thread may hold it
+        self._kernels: dict[Launch, tuple[Any, int]] = {}  # the entry point of its program, and its number there
         self._entries: dict[Launch, NDArray[np.int64]] = {}
 
-    @abstractmethod
-    def _compile(self, kernels: dict[Any, list[type]]) -> None: ...
+    @property
+    def threads(self) -> int:
+        return self.pool.threads
 
     def build(self, launches: list[Launch], progress: Progress) -> None:
         kernels = {launch.kernel: [type(argument) for argument in launch.arguments] for launch in launches}
-        numbers = {kernel: number for number, kernel in enumerate(kernels)}
-        self._numbers = {launch: numbers[launch.kernel] for launch in launches}
-        self._compile(kernels)
+        numbers, entry = {kernel: number for number, kernel in enumerate(kernels)}, self._compile(kernels)
+        self._kernels |= {launch: (entry, numbers[launch.kernel]) for launch in launches}
+
+    def _compile(self, kernels: dict[Any, list[type]]) -> Any:
+        entry = compilers.build_library(self.config.program(kernels), self.config.march).walk_on_thread
+        entry.argtypes, entry.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int), None
+        return entry
 
     def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
-        """Caches get their full size at once: the system gives them pages only as they are used."""
-        weights = [buffer for buffer in buffers if buffer.role == "weights"]
-        self._memory = _arena(weights, huge=True) | _arena([b for b in buffers if b.role != "weights"], huge=False)
+        """A state gets room for a full context at once: the system gives it pages only as they are used."""
+        new = [buffer for buffer in buffers if buffer not in self._memory]
+        weights, states = ([buffer for buffer in new if buffer.role == role] for role in ("weights", "state"))
+        made = _arena(weights, huge=True) | _arena([each for each in new if each.role not in ("weights", "state")])
+        made |= {buffer: _zeros(buffer.nbytes + SLACK) for buffer in states}
         total, done = sum(buffer.nbytes for buffer in weights), 0
-        for buffer, memory in self._memory.items():
+        for buffer, memory in made.items():
             fill(memory, buffer)
             if buffer.role == "weights":
                 progress("Loading weights", done := done + buffer.nbytes, total)
-        addresses = {buffer: memory.ctypes.data for buffer, memory in self._memory.items()}
-        for launch, number in self._numbers.items():
-            words = [0, number, 0, 0, *(_word(argument, addresses) for argument in launch.arguments)]
-            self._entries[launch] = np.array(words + [0] * (ENTRY - len(words)), np.int64)
+        self._memory = self._memory | made
+
+    def release(self, launches: list[Launch], buffers: list[Buffer]) -> None:
+        self.wait()
+        gone = {*launches, *buffers}
+        self._kernels = {launch: kernel for launch, kernel in self._kernels.items() if launch not in gone}
+        self._memory = {buffer: memory for buffer, memory in self._memory.items() if buffer not in gone}
+        self._entries = {}
 
     def grow(self, buffer: Buffer, nbytes: int) -> None:
-        """It has had its full size from the start."""
+        old = self._memory[buffer]
+        if nbytes + SLACK > old.nbytes:
+            self.wait()
+            new = _zeros(2 * nbytes + SLACK)
+            new[: old.nbytes] = old
+            self._entries, self._memory = {}, self._memory | {buffer: new}
 
-    def prepare(self, work: list[tuple[Launch, Groups]]) -> NDArray[np.int64]:
-        table = np.stack([*(self._entries[launch] for launch, _ in work), np.full(ENTRY, -1)])
-        groups = np.array([groups for _, groups in work], np.int64).reshape(-1, 3)
-        table[:-1, 0], table[:-1, 2:4] = groups.prod(axis=1).cumsum(), groups[:, :2]
-        return table
-
-    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+    def copy(self, buffer: Buffer, source: int, target: int, nbytes: int) -> None:
         self.wait()
-        self._memory[buffer][: values.nbytes] = values.reshape(-1).view(np.uint8)
+        self._memory[buffer][target : target + nbytes] = self._memory[buffer][source : source + nbytes]
+
+    def prepare(self, work: list[tuple[Launch, Groups]]) -> Submission:
+        return Submission(work)
+
+    def start(self, prepared: Submission) -> None:
+        self.wait()
+        entry, _ = self._kernels[prepared.work[0][0]] if prepared.work else next(iter(self._kernels.values()))
+        self.pool.start(entry, self._table(prepared), self._memory)
+
+    def wait(self) -> None:
+        self.pool.wait()
+
+    def write(self, buffer: Buffer, values: np.ndarray, start: int = 0) -> None:
+        self.wait()
+        self._memory[buffer][start : start + values.nbytes] = values.reshape(-1).view(np.uint8)
 
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         self.wait()
         return self._memory[buffer][start : start + nbytes].copy()
 
     def close(self) -> None:
-        self.wait()
+        self.pool.close()
         self._memory, self._entries = {}, {}
 
+    def _table(self, prepared: Submission) -> NDArray[np.int64]:
+        if prepared.table is None or prepared.entries is not self._entries:
+            table = np.stack([*(self._entry(launch) for launch, _ in prepared.work), np.full(ENTRY, -1)])
+            groups = np.array([groups for _, groups in prepared.work], np.int64).reshape(-1, 3)
+            table[:-1, 0], table[:-1, 2:4] = groups.prod(axis=1).cumsum(), groups[:, :2]
+            prepared.table, prepared.entries = table, self._entries
+        return prepared.table
 
-class NativeRunner(CPURunner):
-    """The kernels built by clang, on threads of our own. The thread that waits for the work joins in it."""
+    def _entry(self, launch: Launch) -> NDArray[np.int64]:
+        if launch not in self._entries:
+            words = [0, self._kernels[launch][1], 0, 0, *map(self._word, launch.arguments)]
+            self._entries[launch] = np.array(words + [0] * (ENTRY - len(words)), np.int64)
+        return self._entries[launch]
 
-    def __init__(self, config: CPUConfig, threads: int) -> None:
-        super().__init__(config, threads)
-        self._jobs: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
-        self._job: tuple[Any, ...] | None = None
-        self._workers = 0
-
-    def _compile(self, kernels: dict[Any, list[type]]) -> None:
-        library = compilers.build_library(self.config.program(kernels, pocl=False), self.config.march)
-        self._walk = library.walk_on_thread
-        self._walk.argtypes, self._walk.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int), None
-
-    def start(self, prepared: NDArray[np.int64]) -> None:
-        self.wait()
-        # Each job has tallies of its own and keeps its memory alive, so a thread that comes late does no harm.
-        tallies = (ctypes.c_int * (TALLY * (2 + self.threads)))()
-        self._job = (self._walk, prepared.ctypes.data, tallies, self.threads, prepared, self._memory)
-        for worker in range(self.threads - 1):
-            if worker >= self._workers:
-                threading.Thread(target=_work, args=[self._jobs], name="mobile-llm", daemon=True).start()
-                self._workers += 1
-            self._jobs.put(self._job)
-
-    def wait(self) -> None:
-        if self._job:
-            self._walk(*self._job[1:4])
-            self._job = None
-
-    def close(self) -> None:
-        super().close()
-        for _ in range(self._workers):
-            self._jobs.put(None)
-        self._workers = 0
-
-    def __del__(self) -> None:
-        self.close()
+    def _word(self, argument: Argument) -> int:
+        if isinstance(argument, Buffer):
+            return self._memory[argument].ctypes.data
+        return struct.unpack("i", struct.pack("f", argument))[0] if isinstance(argument, float) else argument
 
 
-class PoCLRunner(CPURunner):
-    """The same walk as one launch on an OpenCL CPU device, a work-group for each thread."""
-
-    def __init__(self, config: CPUConfig, threads: int, profile: Profile, device: Any) -> None:
-        super().__init__(config, threads)
-        self.profile, self.device = profile, device
-        self._cl, self._queue = load_opencl(), open_queue(profile, device)
-        self._table: NDArray[np.int64] | None = None  # while it is being walked
-
-    def _compile(self, kernels: dict[Any, list[type]]) -> None:
-        program = compilers.build_program(self._queue, self.profile, self.config.program(kernels, pocl=True), "")
-        self._kernel = self._cl.Kernel(program, "walk_on_pocl")
-
-    def start(self, prepared: NDArray[np.int64]) -> None:
-        self.wait()
-        self._tallies = np.zeros(TALLY * (2 + self.threads), np.int32)
-        self._table = prepared
-        for i, word in enumerate(
-            [np.uint64(prepared.ctypes.data), np.uint64(self._tallies.ctypes.data), np.int32(self.threads)]
-        ):
-            self._kernel.set_arg(i, word)
-        with device_errors():
-            self._cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self.threads,), (1,))
-            self._queue.flush()
-
-    def wait(self) -> None:
-        if self._table is not None:
-            try:
-                with device_errors():
-                    self._queue.finish()
-            except DeviceError:
-                self._table = None  # so that closing does not fail too
-                raise
-            self._table = None
-
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError, DeviceError):  # the queue may never have opened
-            self.wait()
-
-
-def _work(jobs: queue.SimpleQueue[tuple[Any, ...] | None]) -> None:
-    while job := jobs.get():
-        job[0](*job[1:4])
-        del job
-
-
-def _word(argument: Argument, addresses: dict[Buffer, int]) -> int:
-    if isinstance(argument, Buffer):
-        return addresses[argument]
-    return struct.unpack("i", struct.pack("f", argument))[0] if isinstance(argument, float) else argument
-
-
-def _arena(buffers: list[Buffer], *, huge: bool) -> dict[Buffer, NDArray[np.uint8]]:
-    """Zeroed memory, one buffer after the other. Weights stream faster from huge pages."""
+def _arena(buffers: list[Buffer], *, huge: bool = False) -> dict[Buffer, NDArray[np.uint8]]:
+    """One buffer after the other."""
     ends = np.cumsum([0, *(round_up(buffer.nbytes + SLACK, 128) for buffer in buffers)])
+    memory = _zeros(int(ends[-1]) + 1, huge=huge)
+    return {buffer: memory[start:end] for buffer, start, end in zip(buffers, ends, ends[1:], strict=False)}
+
+
+def _zeros(nbytes: int, *, huge: bool = False) -> NDArray[np.uint8]:
+    """Weights stream faster from huge pages."""
     try:
-        pages = mmap.mmap(-1, int(ends[-1]) + 1, mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     except OSError as error:
-        raise DeviceError(f"{ends[-1]} bytes of memory were refused ({error.strerror})") from error
+        raise DeviceError(f"{nbytes} bytes of memory were refused ({error.strerror})") from error
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(pages, np.uint8)
-    return {buffer: memory[start:end] for buffer, start, end in zip(buffers, ends, ends[1:], strict=False)}
+    return np.frombuffer(pages, np.uint8)

@@ -35,11 +35,13 @@ class GroupTooLarge(DeviceError):
 class GPURunner(Runner):
     def __init__(self, config: GPUConfig, profile: Profile, device: Any) -> None:
         self.config, self.profile, self.device = config, profile, device
+        self.max_alloc = profile.max_alloc
         self._cl, self._queue = load_opencl(), open_queue(profile, device)
         self._kernels: dict[Launch, Any] = {}
+        self._unbound: dict[Launch, Any] = {}  # built, and waiting for their buffers
         self._memory: dict[Buffer, Any] = {}
         self._images: dict[tuple[Buffer, int], Any] = {}  # views of buffers, by the words in a texel
-        self._users: dict[Buffer, list[tuple[Any, int]]] = {}  # the kernels' arguments that must follow a growth
+        self._users: dict[Buffer, list[tuple[Launch, int]]] = {}  # the arguments that must follow a growth
         # An input is mapped again behind each submission, so that filling it for the next needs no wait of its own.
         self._mapped: dict[Buffer, NDArray[np.uint8]] = {}
         self._sent: dict[Buffer, int] = {}
@@ -57,16 +59,17 @@ class GPURunner(Runner):
                 if limit < kernel.lanes:
                     raise GroupTooLarge(limit)
                 progress("Building kernels", len(programs), len(kernels))
-            self._kernels = {launch: cl.Kernel(programs[launch.kernel], launch.kernel.name) for launch in launches}
+            self._unbound = {launch: cl.Kernel(programs[launch.kernel], launch.kernel.name) for launch in launches}
 
     def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
+        buffers = {buffer: nbytes for buffer, nbytes in buffers.items() if buffer not in self._memory}
         total, done = sum(nbytes for buffer, nbytes in buffers.items() if buffer.role == "weights"), 0
         with device_errors():
             for buffer, nbytes in buffers.items():
                 self._memory[buffer] = self._filled(buffer) if buffer.content else self._zeros(buffer, nbytes)
                 if buffer.role == "weights":
                     progress("Loading weights", done := done + nbytes, total)
-            for launch, kernel in self._kernels.items():
+            for launch, kernel in self._unbound.items():
                 for index, argument in enumerate(launch.arguments):
                     if not isinstance(argument, Buffer):
                         kernel.set_arg(
@@ -76,8 +79,22 @@ class GPURunner(Runner):
                     words = launch.images.get(index)
                     kernel.set_arg(index, self._image(argument, words) if words else self._memory[argument])
                     if argument.role == "state":
-                        self._users.setdefault(argument, []).append((kernel, index))
+                        self._users.setdefault(argument, []).append((launch, index))
+            self._kernels, self._unbound = self._kernels | self._unbound, {}
             self._watch.call(self._queue.finish)
+
+    def release(self, launches: list[Launch], buffers: list[Buffer]) -> None:
+        self.wait()
+        with device_errors():
+            for buffer in buffers:
+                if buffer in self._mapped:
+                    self._unmap(self._mapped.pop(buffer))
+                for held in (self._memory, self._sent, self._users):
+                    held.pop(buffer, None)
+        for launch in launches:
+            self._kernels.pop(launch, None)
+        self._images = {key: image for key, image in self._images.items() if key[0] in self._memory}
+        self._users = {key: [use for use in uses if use[0] in self._kernels] for key, uses in self._users.items()}
 
     def _new(self, buffer: Buffer, nbytes: int) -> Any:
         flags = self._cl.mem_flags
@@ -138,13 +155,27 @@ class GPURunner(Runner):
         mapped.base.release(self._queue)
 
     def grow(self, buffer: Buffer, nbytes: int) -> None:
+        if nbytes + SLACK <= self._memory[buffer].size:
+            return
         with device_errors():
             old, new = self._memory[buffer], self._zeros(buffer, nbytes)
-            self._cl.enqueue_copy(self._queue, new, old, byte_count=min(old.size, new.size) - SLACK)
+            self._cl.enqueue_copy(self._queue, new, old, byte_count=old.size - SLACK)
             self._watch.call(self._queue.finish)  # so that only one cache at a time is held twice
-            self._memory[buffer] = new
-            for kernel, index in self._users[buffer]:
-                kernel.set_arg(index, new)
+            try:
+                self._bind(buffer, new)
+            except KeyboardInterrupt:  # or some kernels would write the old buffer, and some read the new
+                self._bind(buffer, new)
+                raise
+
+    def _bind(self, buffer: Buffer, memory: Any) -> None:
+        self._memory[buffer] = memory
+        for launch, index in self._users[buffer]:
+            self._kernels[launch].set_arg(index, memory)
+
+    def copy(self, buffer: Buffer, source: int, target: int, nbytes: int) -> None:
+        memory = self._memory[buffer]
+        with device_errors():
+            self._cl.enqueue_copy(self._queue, memory, memory, byte_count=nbytes, src_offset=source, dst_offset=target)
 
     def prepare(self, work: list[tuple[Launch, Groups]]) -> list[list[tuple[Any, ...]]]:
         calls = [
@@ -176,20 +207,20 @@ class GPURunner(Runner):
                     self._watch.call(self._queue.finish)
             self._busy = False
 
-    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+    def write(self, buffer: Buffer, values: np.ndarray, start: int = 0) -> None:
         if not values.nbytes:
             return
         self.wait()
         with device_errors():
-            if buffer in self._mapped and self._mapped[buffer].nbytes < values.nbytes:
+            if buffer in self._mapped and (buffer.role != "input" or self._mapped[buffer].nbytes < values.nbytes):
                 self._unmap(self._mapped.pop(buffer))
             if buffer not in self._mapped:  # it is listed until the end, so that `start` tidies up after a Ctrl-C
                 writing = self._cl.map_flags.WRITE_INVALIDATE_REGION
-                self._mapped[buffer] = self._map(self._memory[buffer], writing, 0, values.nbytes)
+                self._mapped[buffer] = self._map(self._memory[buffer], writing, start, values.nbytes)
             self._mapped[buffer][: values.nbytes] = values.reshape(-1).view(np.uint8)
             self._unmap(self._mapped.pop(buffer))
         if buffer.role == "input":
-            self._sent[buffer] = min(max(values.nbytes, 64), buffer.nbytes)
+            self._sent[buffer] = min(values.nbytes + 64, buffer.nbytes)  # with room for longer page tables
 
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         def copy() -> NDArray[np.uint8]:

@@ -12,8 +12,14 @@ from mobile_llm.compiler.program import Buffer, Groups, Launch
 Progress = Callable[[str, int, int], None]  # label, done, total
 
 
+def no_progress(label: str, done: int, total: int) -> None:
+    """For work that nobody follows."""
+
+
 class Runner(ABC):
     """Work runs in the order in which it is asked for. Any failure of the device is a DeviceError."""
+
+    max_alloc: int  # bytes
 
     @abstractmethod
     def build(self, launches: list[Launch], progress: Progress) -> None:
@@ -21,11 +27,19 @@ class Runner(ABC):
 
     @abstractmethod
     def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
-        """Make the buffers at these first sizes, with their content, and bind the launches that were built."""
+        """Make those that are new at these first sizes, with their content, and bind the launches that were built."""
+
+    @abstractmethod
+    def release(self, launches: list[Launch], buffers: list[Buffer]) -> None:
+        """Forget these launches, and free these buffers."""
 
     @abstractmethod
     def grow(self, buffer: Buffer, nbytes: int) -> None:
-        """Lengthen a buffer with zeros."""
+        """Lengthen a buffer with zeros, unless it is that long already."""
+
+    @abstractmethod
+    def copy(self, buffer: Buffer, source: int, target: int, nbytes: int) -> None:
+        """Between two parts of a buffer that do not overlap."""
 
     @abstractmethod
     def prepare(self, work: list[tuple[Launch, Groups]]) -> Any:
@@ -39,8 +53,8 @@ class Runner(ABC):
     def wait(self) -> None: ...
 
     @abstractmethod
-    def write(self, buffer: Buffer, values: np.ndarray) -> None:
-        """Replace the start of a buffer."""
+    def write(self, buffer: Buffer, values: np.ndarray, start: int = 0) -> None:
+        """An input is written from its start, and lasts for one `start`."""
 
     @abstractmethod
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:

@@ -3,23 +3,22 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 
-from mobile_llm import graph as ops
-from mobile_llm.compiler import lower
+from mobile_llm.compiler import compile_graph
+from mobile_llm.compiler.evaluation import SLICE_WEIGHTS
 from mobile_llm.compiler.packing import packed_row_bytes
 from mobile_llm.compiler.program import SLACK, Program
 from mobile_llm.device import ram
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.graph import Graph, KVType, Op
+from mobile_llm.graph import Graph, KVType
+from mobile_llm.kernels.abi import PAGE
 from mobile_llm.kernels.gpu import LARGEST_BUFFER
-from mobile_llm.kernels.library import PAGE
-from mobile_llm.runtime.numpy_ops import SLICE_WEIGHTS, KVCache, conv_history, delta_state
+from mobile_llm.runtime import numpy_executable
 from mobile_llm.selection.targets import Target
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
 HEADROOM = 128 << 20  # of RAM, for the tokenizer, the driver and a reply
 LONGEST_LOWERED = 1 << 16  # positions; lowering makes tables that grow with the context
-NUMPY_CHUNK = 64
 OVERRIDE = "--ignore-memory (ignore_memory=True) loads it anyway"
 
 
@@ -32,30 +31,27 @@ def program_within(target: Target, graph: Graph, context: int, kv: KVType) -> Pr
 
     def needed(positions: int) -> int:
         if positions <= LONGEST_LOWERED:
-            return program_bytes(lower(graph, target.config, positions, kv, LARGEST_BUFFER))
+            return program_bytes(compile_graph(graph, target.config, positions, kv, LARGEST_BUFFER))
         half, whole = needed(LONGEST_LOWERED // 2), needed(LONGEST_LOWERED)
         return whole + (whole - half) * (positions - LONGEST_LOWERED) * 2 // LONGEST_LOWERED
 
-    program = target.lower(graph, context, kv) if context <= LONGEST_LOWERED else None
+    program = target.compile(graph, context, kv) if context <= LONGEST_LOWERED else None
     nbytes, rooms = program_bytes(program) if program else needed(context), []
     if target.profile is None or target.profile.shares_ram:
         rooms.append(_free_ram())
     if target.profile and target.on_gpu:
         rooms.append((target.profile.global_bytes, f"{target.place} has {{}}"))
     _require(nbytes, needed, context, kv, *min(rooms))
-    return program or target.lower(graph, context, kv)
+    return program or target.compile(graph, context, kv)
 
 
 def require_numpy(graph: Graph, context: int, kv: KVType) -> None:
     """NumPy holds the caches and a few slices of weights; it keeps more weights only where there is room."""
-    caches = {op.cache for op in graph.ops if isinstance(op, ops.Attention)}
-    rows = [(KVCache(cache, 1, 1, kv).rows.nbytes, cache.window) for cache in caches]
-    fixed = 4 * 4 * SLICE_WEIGHTS + 4 * NUMPY_CHUNK * graph.vocabulary
-    fixed += sum(conv_history(op).rows.nbytes for op in graph.ops if isinstance(op, ops.Conv))
-    fixed += sum(delta_state(op).nbytes for op in graph.ops if isinstance(op, ops.DeltaRule))
+    fixed = 4 * 4 * SLICE_WEIGHTS + 4 * numpy_executable.CHUNK * graph.ops[-1].width
 
     def needed(positions: int) -> int:
-        return fixed + sum(row * min(positions, (window or positions) + NUMPY_CHUNK) for row, window in rows)
+        states = numpy_executable.state_buffers(graph.states, positions, kv).values()
+        return fixed + sum(state.buffer.nbytes for state in states)
 
     _require(needed(context), needed, context, kv, *_free_ram())
 
@@ -64,26 +60,17 @@ def program_bytes(program: Program) -> int:
     return sum(buffer.nbytes + SLACK for buffer in program.buffers)
 
 
-def matrices_of(op: Op) -> tuple[Tensor, ...]:
-    return op.weights if isinstance(op, ops.Matmul) else (op.gate, op.up) if isinstance(op, ops.GatedMatmul) else ()
-
-
-def matrices(graph: Graph) -> list[Tensor]:
-    """Those that a token is multiplied with."""
-    return [*(matrix for op in graph.ops for matrix in matrices_of(op)), graph.head]
-
-
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.rows * packed_row_bytes(tensor) for tensor in tensors)
 
 
 def shapes_of(graph: Graph) -> list[object]:
     """What decides a model's speed, for a key."""
-    return [len(graph.ops), *((int(matrix.type), matrix.shape) for matrix in matrices(graph))]
+    return [len(graph.ops), *((int(matrix.type), matrix.shape) for matrix in graph.matrices)]
 
 
 def widening_notice(graph: Graph) -> str | None:
-    wider = [matrix for matrix in matrices(graph) if layout_of(matrix.type).type != matrix.type]
+    wider = [matrix for matrix in graph.matrices if layout_of(matrix.type).type != matrix.type]
     if not wider:
         return None
     names = ", ".join(sorted({matrix.type.name for matrix in wider}))

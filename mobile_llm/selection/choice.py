@@ -43,7 +43,7 @@ class Request:
     def program(self, target: Target) -> Program:
         """TooLarge unless it fits."""
         if self.ignore_memory:
-            return target.lower(self.graph, self.context, self.kv)
+            return target.compile(self.graph, self.context, self.kv)
         return budget.program_within(target, self.graph, self.context, self.kv)
 
 
@@ -160,21 +160,11 @@ class Choice:
                 return self._first_sound(group_targets(profile, self.request.kernels))
             self.problems.append("OpenCL offers no CPU device")
             return None
-        native = self._first_sound(cpu_targets(None)) if compilers.find_clang() else None
-        target = native or self._first_sound(self._opencl_cpu_targets())
-        if not target and not compilers.find_clang():
+        if not compilers.find_clang():
             self.problems.append("clang is not installed")
-        if not target or self._untimed:
-            return target
-
-        def rivals() -> list[Target]:
-            return [other for other in self._opencl_cpu_targets() if native and other.config == native.config]
-
-        return self._tuner.cpu(target, rivals)
-
-    def _opencl_cpu_targets(self) -> list[Target]:
-        profile = self._profile(gpu=False)
-        return cpu_targets(profile) if profile else []
+            return None
+        target = self._first_sound(cpu_targets())
+        return target if not target or self._untimed else self._tuner.cpu(target)
 
     def _profile(self, *, gpu: bool) -> Profile | None:
         return next((profile for profile in self.found_profiles if profile.is_gpu == gpu), None)
@@ -220,7 +210,7 @@ class Choice:
     @cached_property
     def _untimed(self) -> bool:
         """Nor does a reply that is under way wait for timings."""
-        return bool(self.failures) or budget.bytes_of(budget.matrices(self.request.graph)) < TINY_BYTES
+        return bool(self.failures) or budget.bytes_of(self.request.graph.matrices) < TINY_BYTES
 
     @cached_property
     def _tuner(self) -> "Tuner":
@@ -253,4 +243,4 @@ class Choice:
             return SEE_DOCTOR
         if routes.on_android():
             return "Run `pkg install clang`"
-        return "Install clang, or run `pip install pyopencl pocl-binary-distribution`"
+        return "Install clang, or run `pip install ziglang`"

@@ -60,7 +60,7 @@ def forget_all() -> None:
 
 
 def _defaults(profile: Profile | None, family: str) -> list[Target]:
-    return group_targets(profile, family) if profile and family != "cpu" else cpu_targets(profile)
+    return group_targets(profile, family) if profile else cpu_targets()
 
 
 def _identity(target: Target) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from mobile_llm import graph as ops
+from mobile_llm.compiler import ops
 from mobile_llm.graph import Floats, Graph, Op
 from mobile_llm.weights.quants import dequantize, random_rows
 from mobile_llm.weights.quants.layout import layout_of
@@ -79,7 +79,10 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
 
     def make(value: Any, name: str) -> Any:
         if isinstance(value, Tensor):
-            type, rows = layout_of(value.type).type, vocabulary if value is graph.head else value.rows
+            type, rows = (
+                layout_of(value.type).type,
+                vocabulary if graph.head and value in graph.head.matrices else value.rows,
+            )
             pattern = Pattern(type, value.cols, zlib.crc32(value.name.encode()) + len(made))
             return Tensor(value.name, type, (rows, value.cols), pattern)
         if name == "frequencies":
@@ -91,12 +94,14 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
             fields["scale"] = value.cache.head_size**-0.5
         return value.__class__(**fields)
 
-    for op in graph.ops[:-1]:
+    for op in graph.ops:
         copy(op)
-    hidden = copy(graph.hidden)
+    outputs = {name: copy(op) for name, op in graph.outputs.items()}
     if last:
-        hidden = dataclasses.replace(hidden, x=copy(last))
-    return Graph(hidden, copy(graph.head), copy(graph.scale, "scale"), copy(graph.softcap, "softcap"))
+        outputs["hidden"] = dataclasses.replace(outputs["hidden"], x=copy(last))
+        if graph.head:
+            outputs["logits"] = dataclasses.replace(outputs["logits"], x=outputs["hidden"])
+    return Graph(outputs, graph.buckets)
 
 
 def parcel(graph: Graph) -> tuple[list[Op], Graph]:

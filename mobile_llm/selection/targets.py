@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from mobile_llm.compiler import lower
+from mobile_llm.compiler import compile_graph
 from mobile_llm.compiler.program import Program
 from mobile_llm.device import cpu as processor
 from mobile_llm.device import driver
@@ -14,8 +14,9 @@ from mobile_llm.graph import Graph, KVType
 from mobile_llm.kernels import cpu, families
 from mobile_llm.kernels.cpu import CPUConfig
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, GPUConfig
-from mobile_llm.runtime.base import Info
-from mobile_llm.runtime.cpu_runner import NativeRunner, PoCLRunner
+from mobile_llm.runtime.cpu_runner import CPURunner
+from mobile_llm.runtime.device import Device
+from mobile_llm.runtime.executable import Info
 from mobile_llm.runtime.gpu_runner import GPURunner
 from mobile_llm.runtime.runner import Runner
 
@@ -59,16 +60,17 @@ class Target:
         assert isinstance(self.config, GPUConfig)
         return dataclasses.replace(self, config=self.config.within(limit))
 
-    def lower(self, graph: Graph, context: int, kv: KVType) -> Program:
-        return lower(graph, self.config, context, kv, self.max_alloc)
+    def compile(self, graph: Graph, context: int, kv: KVType) -> Program:
+        return compile_graph(graph, self.config, context, kv, self.max_alloc)
 
     def runner(self) -> Runner:
         if isinstance(self.config, GPUConfig):
             assert self.profile
             return GPURunner(self.config, self.profile, self.device())
-        if self.profile:
-            return PoCLRunner(self.config, self.threads, self.profile, self.device())
-        return NativeRunner(self.config, self.threads)
+        return CPURunner(self.config, self.threads)
+
+    def open(self, reason: str = "") -> Device:
+        return Device(self.runner(), self.info(reason))
 
     def device(self) -> Any:
         """pyopencl's."""
@@ -90,10 +92,10 @@ def group_targets(profile: Profile, family: str | None) -> list[Target]:
     return [Target(config, profile) for name in names for config in families.configs(name, profile)]
 
 
-def cpu_targets(profile: Profile | None) -> list[Target]:
-    """The CPU family, built by clang or by an OpenCL CPU device; the best instruction set first."""
+def cpu_targets() -> list[Target]:
+    """The CPU family, the best instruction set first."""
     threads = thread_counts()[0]
-    return [Target(config, profile, threads) for config in cpu.configs(processor.features())]
+    return [Target(config, None, threads) for config in cpu.configs(processor.features())]
 
 
 def thread_counts() -> list[int]:

@@ -31,7 +31,7 @@ def record_submissions(monkeypatch, runner, seconds):
     return submitted
 
 
-@pytest.mark.parametrize("path", ["native", "pocl", "generic"])
+@pytest.mark.parametrize("path", ["native", "generic"])
 def test_the_figure_is_the_bytes_read_over_the_time(path, monkeypatch):
     runner = config_and_runner(path)[1]
     submitted = record_submissions(monkeypatch, runner, 1 / 256)
@@ -63,10 +63,9 @@ def test_the_buffer_is_split_to_the_allocation_limit_and_no_two_pages_are_alike(
     assert len(pages - {bytes(4096)}) == 5 * 256
 
 
-@pytest.mark.parametrize("path", ["native", "pocl"])
-def test_a_backends_probe_has_its_compiler_and_threads(path, monkeypatch):
-    backend = open_path(models.load(RandomFile("360M", layers=1, vocabulary=320)).graph, path)
-    backend.runner.threads = 3
+def test_an_executable_s_probe_has_its_threads(monkeypatch):
+    backend = open_path(models.load(RandomFile("360M", layers=1, vocabulary=320)).graph, "native").executable
+    backend.runner.pool.threads = 3
     with Bandwidth.beside(backend, MIB) as probe:
         assert probe._runner is not backend.runner
         assert (type(probe._runner), probe._runner.threads) == (type(backend.runner), 3)

@@ -15,7 +15,7 @@ from mobile_llm.cli import bench_report
 from mobile_llm.cli.main import execute
 from mobile_llm.device import cpu, ram
 from mobile_llm.models import shapes
-from mobile_llm.runtime.numpy_backend import NumpyBackend
+from mobile_llm.runtime.numpy_executable import NumpyExecutable
 from mobile_llm.weights.gguf_file import GGUFFile
 
 SMALL = ["-p", "20", "-n", "6", "-r", "2"]
@@ -74,7 +74,7 @@ def calls(llama_bench):
 
 @pytest.mark.parametrize(("architecture", "depth"), [("llama", 0), ("llama", 30), ("gemma3", 90), ("qwen35", 30)])
 def test_both_phases_begin_at_the_depth_and_decode_takes_one_token_a_step(architecture, depth, tmp_path, monkeypatch):
-    path, submitted, submit = write_model(tmp_path / "m.gguf", architecture), [], NumpyBackend.submit
+    path, submitted, submit = write_model(tmp_path / "m.gguf", architecture), [], NumpyExecutable.run
 
     class Recording:
         def __enter__(self):
@@ -83,11 +83,11 @@ def test_both_phases_begin_at_the_depth_and_decode_takes_one_token_a_step(archit
         def __exit__(self, *_):
             pass
 
-    def recorded(self, tokens, outputs):
-        submitted.append(range(self.position, self.position + len(tokens)))
-        submit(self, tokens, outputs)
+    def recorded(self, batch, cache):
+        submitted.append(range(batch.starts[0], batch.last_position + 1))
+        return submit(self, batch, cache)
 
-    monkeypatch.setattr(NumpyBackend, "submit", recorded)
+    monkeypatch.setattr(NumpyExecutable, "run", recorded)
     workload = Workload(80, 24, depth)
     with speed.Bench(lambda: LLM(path, device="numpy", context=workload.context), workload) as bench:
         for _ in range(2):
@@ -150,13 +150,13 @@ def test_a_window_bounds_the_live_cache(tmp_path):
 def test_the_profile_has_every_launch_and_takes_off_the_empty_submission(monkeypatch):
     need("clang")
     bench = speed.Bench(lambda: LLM(shapes.RandomFile("1B"), device="cpu", context=64), Workload(20, 6, 3))
-    bucket = bench.llm.backend.program.buckets[1]
+    bucket = bench.llm.executable.program.buckets[1]
     names = [launch.kernel.name for launch in bucket.body + bucket.head]
 
     def seconds(runner, table):
         """100 for a submission and 1 for each launch. The table's last row only ends it."""
         bandwidth.run_seconds(runner, table)
-        return 100 + len(table) - 1
+        return 100 + len(table.work)
 
     monkeypatch.setattr(kernels, "run_seconds", seconds)
     found = kernels.profile(bench)
@@ -214,8 +214,8 @@ def test_runs_alternate_and_a_tight_memory_holds_one_model(available, held, benc
         original = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *a, **k: (events.append(event), original(*a, **k))[1])
 
-    note(NumpyBackend, "__init__", "load")
-    note(NumpyBackend, "close", "free")
+    note(NumpyExecutable, "__init__", "load")
+    note(NumpyExecutable, "close", "free")
     note(speed.Bench, "round", "ours")
     note(llama_bench.Peer, "tune", "tune")
     note(llama_bench.Peer, "speeds", "theirs")

@@ -171,8 +171,8 @@ def test_while_charging_waits_for_the_charger_in_mid_reply_too(command, monkeypa
     waited_at = []
 
     def reading(llm):
-        llm.notify = lambda text: waited_at.append(len(llm.backend.submissions))
-        return Readings(plugged=bool(waited_at) or len(llm.backend.submissions) < unplugged_at)
+        llm.notify = lambda text: waited_at.append(len(llm.executable.submissions))
+        return Readings(plugged=bool(waited_at) or len(llm.executable.submissions) < unplugged_at)
 
     write("abcdefgh")
     battery(command, monkeypatch, reading)

@@ -1,25 +1,23 @@
-import contextlib
 import itertools
 import sys
 
 import numpy as np
 import pytest
-from support.backends import open_path
 from watched_llm import DEVICES, KINDS, assert_as_if_cold, tiny_opener, tokens_of, user
 
 from mobile_llm import LLM, DeviceError, MobileLLMError
-from mobile_llm.device.driver import load_opencl
 from mobile_llm.engine.speculation import Drafter
 
 open_tiny = pytest.fixture(tiny_opener)
 
+TRACED = ("scheduler.py", "batching.py", "generation.py", "prompt_cache.py", "kv_cache.py", "executable.py")
 CHAT = [user("Say something, and then say it once more.")]
 OPTIONS = {"max_tokens": 8, "seed": 5, "temperature": 1.5, "top_k": 0, "repeat_penalty": 1.2}
 
 
 @pytest.fixture(autouse=True)
 def wrong_drafts(monkeypatch):
-    monkeypatch.setattr(Drafter, "draft", lambda self, most: [1, 2][:most])
+    monkeypatch.setattr(Drafter, "draft", lambda self, most, beside: [1, 2][:most])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
@@ -40,19 +38,9 @@ def test_with_no_path_left_the_error_has_the_device_s_own_words(open_tiny, monke
         raise DeviceError("clFinish failed: OUT_OF_RESOURCES")
 
     with LLM(open_tiny().path, device="numpy") as llm:
-        monkeypatch.setattr(llm.backend, "candidates", lost)
+        monkeypatch.setattr(llm.executable, "run", lost)
         with pytest.raises(MobileLLMError, match="OUT_OF_RESOURCES"):
             llm.generate([1]).read()
-
-
-@pytest.mark.slow
-def test_a_launch_that_pocl_refuses_is_a_device_error(open_tiny, monkeypatch):
-    with contextlib.closing(open_path(open_tiny().graph, "pocl")) as backend:
-        cl = load_opencl()
-        launch = cl.enqueue_nd_range_kernel
-        monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda queue, kernel, *_: launch(queue, kernel, (3,), (2,)))
-        with pytest.raises(DeviceError, match="INVALID_WORK_GROUP_SIZE"):
-            backend.submit([1], 1)
 
 
 def test_a_lost_device_does_not_change_the_logits(open_tiny):
@@ -83,7 +71,7 @@ def test_ctrl_c_at_any_line_leaves_a_true_record(open_tiny, architecture, device
 
         def trace(frame, event, _):
             name = frame.f_code.co_filename
-            if not name.endswith(("state.py", "generator.py", "backend.py")):
+            if not name.endswith(TRACED):
                 return None
             if event == "line" and next(lines) == line:
                 raise KeyboardInterrupt
@@ -100,9 +88,9 @@ def test_ctrl_c_at_any_line_leaves_a_true_record(open_tiny, architecture, device
             sys.settrace(previous)
         return next(lines)
 
-    for line in np.random.default_rng(0).integers(interrupted(None), size=10):
+    for line in np.random.default_rng(0).integers(interrupted(None), size=16):
         interrupted(line)
-        prompt = [*llm._state.tokens, 7, 8]
+        prompt = [*llm.scheduler.latest(), 7, 8]
         assert_as_if_cold(llm.generate(prompt, max_tokens=1, logprobs=5), prompt, cold)
 
 

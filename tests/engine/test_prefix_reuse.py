@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 from watched_llm import DEVICES, KINDS, assert_as_if_cold, assistant, tiny_opener, user
 
-from mobile_llm.engine import state
+from mobile_llm.device import ram
 from mobile_llm.models import ARCHITECTURES
 
 open_tiny = pytest.fixture(tiny_opener)
@@ -71,13 +71,13 @@ def test_a_change_before_every_checkpoint_reads_all_again(open_tiny, architectur
     read_for(llm, cold, [{"role": "system", "content": "You do not."}, user("One"), assistant("Two"), user("Three")])
 
 
-def test_checkpoints_are_bounded_in_bytes(open_tiny, monkeypatch):
-    monkeypatch.setattr(state, "CHECKPOINT_BYTES", 1)
+def test_checkpoints_give_way_where_memory_is_short(open_tiny, monkeypatch):
     llm, cold = (open_tiny("qwen35", speculate=False) for _ in range(2))
+    monkeypatch.setattr(ram, "available_bytes", lambda: 0)
     messages = [SYSTEM, user("One"), assistant("Two"), user("Three")]
-    read_for(llm, cold, messages)
-    assert len(llm._state.checkpoints) == 1
-    assert "Three" not in read_for(llm, cold, messages)[1]
+    for _ in range(2):
+        read_for(llm, cold, messages)
+    assert llm.scheduler.session.cache.extra_bytes == 0
 
 
 @pytest.mark.slow
@@ -95,4 +95,4 @@ def test_memory_is_flat_over_200_turns(open_tiny):
             sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 100_000  # the messages themselves take about 50,000
-    assert len(llm._state.checkpoints) <= state.MAX_CHECKPOINTS
+    assert len(llm.scheduler.session.prompts.entries) <= 4

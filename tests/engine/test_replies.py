@@ -40,7 +40,7 @@ def test_a_dropped_model_is_freed_once_its_reply_is():
     gc.disable()
     try:
         llm = LLM(FIXTURES / "llama.gguf", device="numpy")
-        reply, backend = llm.generate("a", max_tokens=3, ignore_eos=True), weakref.ref(llm.backend)
+        reply, backend = llm.generate("a", max_tokens=3, ignore_eos=True), weakref.ref(llm.executable)
         del llm
         assert len(list(reply)) == 3
         del reply
@@ -79,8 +79,8 @@ def test_a_seed_repeats_the_reply(open_tiny):
 def test_a_token_costs_one_wait_and_the_next_is_under_way_when_it_comes(open_tiny):
     llm = open_tiny(speculate=False)
     for count, _ in enumerate(llm.generate([1, 2, 3], max_tokens=10, ignore_eos=True, seed=0), 1):
-        assert (llm.calls["candidates"], llm.calls["submit"]) == (count, min(count + 1, 10))
-    assert set(llm.calls) == {"rewind", "submit", "candidates"}
+        assert (llm.calls["candidates"], llm.calls["run"]) == (count, 1 + min(count + 1, 10))
+    assert set(llm.calls) == {"run", "wait", "candidates"}
 
 
 @pytest.mark.parametrize("marker", ["<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<|eot_id|>"])
@@ -184,7 +184,7 @@ def test_the_governor_hears_of_every_chunk_and_token():
         reply.read()
     assert paced[:5] == [0] * 5
     assert sum(paced) == reply.generated_tokens - 1
-    assert steps == [(64, 200), (128, 200), (190, 200), (200, 200)]
+    assert steps == [(64, 200), (128, 200), (200, 200)]
 
 
 def test_another_thread_cancels_a_prefill():
@@ -201,31 +201,33 @@ def test_another_thread_cancels_a_prefill():
         assert (again.read(), again.cached_tokens) == ("Yes.", 64)
 
 
-def test_a_reply_on_another_thread_gives_way_in_a_pause():
-    paused = threading.Event()
+def test_a_pause_ends_with_its_reply_and_comes_back_for_the_next():
+    paused, begun = threading.Event(), []
     with scripted_llm("one", "two") as llm:
         llm.governor.pace = lambda tokens, seconds, cancel: paused.is_set() or paused.set() or cancel.wait(60)
-        first = llm.chat(HI)
+        llm.governor.begin = begun.append
+        first, second = llm.chat(HI), llm.chat([user("Next")])
         thread = threading.Thread(target=first.read)
         thread.start()
         assert paused.wait(60)
-        assert llm.chat([user("Next")]).read() == "two"
+        second.start()
+        first.cancel()
+        assert second.read() == "two"
         thread.join()
-    assert (first.text, first.finish_reason) == ("", "cancelled")
+    assert (first.text, first.finish_reason, len(begun)) == ("", "cancelled", 2)
 
 
-def test_a_new_reply_ends_the_last_and_close_ends_all():
+def test_replies_and_scores_take_turns_and_close_ends_all():
     with scripted_llm("one", "two") as llm:
         first, second, unstarted = llm.chat(HI), llm.chat(HI), llm.chat(HI)
         assert next(first).text == "o"
         assert tokens_of(second) == [*b"two", IM_END]
-        assert (list(first), first.text, first.finish_reason) == ([], "o", "cancelled")
-        rows = llm.score([1, 2, 3])
-        next(rows)
+        assert (first.read(), first.finish_reason) == ("one", "stop")
+        rows = llm.score([1] * 100)
+        done = len(next(rows))
         last = llm.chat(HI)
         next(last)
-        with pytest.raises(MobileLLMError, match="another use"):
-            next(rows)
+        assert done + sum(map(len, rows)) == 100
     assert last.finish_reason == "cancelled"
     llm.close()
     for use in (unstarted.read, llm.reset, lambda: llm.chat(HI), lambda: llm.logits([1]), lambda: llm.save_state("a")):

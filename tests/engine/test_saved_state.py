@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import signal
 
 import pytest
 from watched_llm import DEVICES, KINDS, assert_as_if_cold, assistant, tiny_opener, user
@@ -56,7 +57,7 @@ def test_a_state_of_other_settings_or_weights_is_not_used(open_tiny):
     assert not open_tiny(kv="q8_0").load_state("chat")
     assert not open_tiny(context=256).load_state("chat")
     other_path = open_tiny()
-    other_path.backend.state_format = "other"
+    other_path.executable.state_format = "other"
     assert not other_path.load_state("chat")
     assert not open_tiny(file={"type": "Q8_0"}).load_state("chat")
 
@@ -107,3 +108,18 @@ def test_a_full_or_unusable_disk_is_harmless(open_tiny, states, monkeypatch):
     states.touch()
     saved_chat(llm)
     assert not llm.load_state("chat")
+
+
+def test_a_forked_child_can_save_and_close(open_tiny):
+    llm = open_tiny()
+    saved_chat(llm)
+    llm.save_state("parent")
+    if not (child := os.fork()):
+        signal.alarm(60)
+        try:
+            llm.save_state("child")
+            llm.close()
+        finally:
+            os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert llm.load_state("child")

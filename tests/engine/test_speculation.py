@@ -2,7 +2,7 @@ import pytest
 from support.scripted import scripted_llm
 from watched_llm import DEVICES, KINDS, tiny_opener, user
 
-from mobile_llm.engine import generator, speculation
+from mobile_llm.engine import speculation
 from mobile_llm.engine.speculation import Costs, Drafter
 
 open_tiny = pytest.fixture(tiny_opener)
@@ -61,13 +61,13 @@ def test_a_slow_spell_does_not_end_drafting_for_good():
 
 
 def test_drafts_reach_the_backend_and_keep_to_the_limits(monkeypatch):
-    monkeypatch.setattr(Costs, "_estimate", lambda self: setattr(self, "of", dict.fromkeys(range(1, 9), 1.0)))
+    monkeypatch.setattr(Costs, "_estimate", lambda self: setattr(self, "of", dict.fromkeys(range(1, 17), 1.0)))
     text = "Pack my box with five dozen liquor jugs, quickly now."
     with scripted_llm(text, context=120) as llm:
         reply = llm.chat([user(text)])
         assert text.startswith(reply.read())
         assert (reply.finish_reason, reply.prompt_tokens + reply.generated_tokens) == ("context", 120)
-        assert len(llm.backend.submissions) < reply.generated_tokens / 2
+        assert len(llm.executable.submissions) < reply.generated_tokens / 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -104,9 +104,9 @@ def test_the_reply_is_the_same_with_any_drafts(open_tiny, monkeypatch, architect
         def push(self, token):
             del self.left[:1]
 
-        def draft(self, most):
+        def draft(self, most, beside):
             return self.left[: min(most, 1 + len(self.left) % 7)]
 
-    monkeypatch.setattr(generator, "Drafter", Oracle)
+    monkeypatch.setattr("mobile_llm.engine.llm.Drafter", Oracle)
     assert chat(speculating) == expected
     assert speculating.calls["candidates"] < plain.calls["candidates"] * 0.7

@@ -1,4 +1,4 @@
-"""An LLM whose backend's calls are counted, and can be made to fail."""
+"""An LLM whose executable's calls are counted, and can be made to fail."""
 
 from collections import Counter
 
@@ -7,29 +7,30 @@ import pytest
 from support.tiny_models import write_model
 
 from mobile_llm import LLM
-from mobile_llm.runtime.numpy_backend import NumpyBackend
+from mobile_llm.runtime.numpy_executable import NumpyExecutable
 
 DEVICES = ["numpy", pytest.param("cpu", marks=pytest.mark.slow)]
 KINDS = ["llama", "gemma3", "lfm2", "qwen35"]  # full attention, windows, convolutions, a delta rule
 
 
 class Watched:
-    """`hook(name, "before" | "after")` runs around each call of a method."""
+    """`hook(name, "before" | "after")` runs around each call of a method of an executable or of its outputs."""
 
     def __init__(self, backend, llm):
         self.inner, self.llm = backend, llm
 
     def __getattr__(self, name):
         value = getattr(self.inner, name)
-        if not callable(value):
+        if not callable(value) or name == "new_cache":
             return value
 
         def call(*arguments, **keywords):
             self.llm.hook(name, "before")
             self.llm.calls[name] += 1
             result = value(*arguments, **keywords)
-            if name == "submit":
-                self.llm.submissions.append(len(arguments[0]))
+            if name == "run":
+                self.llm.submissions.append(len(arguments[0].tokens))
+                result = Watched(result, self.llm)
             self.llm.hook(name, "after")
             return result
 
@@ -43,13 +44,13 @@ class WatchedLLM(LLM):
         super().__init__(path, device=device, **{"power": "fast", "notify": self.notices.append} | options)
 
     def _opener(self, graph, **settings):
-        def open_backend(failed):
+        def open_executable(failed):
             self.opened += 1
-            if settings["device"] == "numpy":  # with a small chunk, so that the windows wrap
-                return Watched(NumpyBackend(graph, self.context, self.kv, chunk=24), self)
+            if settings["device"] == "numpy":  # with a small chunk, so that prompts take several
+                return Watched(NumpyExecutable(graph, self.context, self.kv, chunk=24), self)
             return Watched(LLM._opener(self, graph, **settings)(failed=failed and failed.inner), self)
 
-        return open_backend
+        return open_executable
 
     def fail_at(self, count, error, when="after"):
         """Raise once, at the backend's call of that number from now on."""

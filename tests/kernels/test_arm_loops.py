@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from support.backends import open_path
 from support.op_checks import exact_inputs, graph_with, random_tensor
 
-from mobile_llm import graph as ops
+from mobile_llm.compiler import ops
 
 pytestmark = pytest.mark.slow
 TYPES = (Type.Q4_0, Type.Q8_0, Type.Q4_K, Type.Q6_K)

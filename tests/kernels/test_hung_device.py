@@ -52,4 +52,4 @@ def test_ctrl_c_during_a_wait_leaves_nothing_mapped(polling):
     finally:
         stopper.set_status(cl.command_execution_status.COMPLETE)
     runner.wait()
-    assert kept.tb and runner._memory[backend.program.found].map_count == 0
+    assert kept.tb and runner._memory[backend.program.candidates].map_count == 0

@@ -11,8 +11,8 @@ from gguf import GGMLQuantizationType as Type
 from support.programs import need
 
 from mobile_llm import models
-from mobile_llm.compiler import lower
-from mobile_llm.compiler.program import Buffer
+from mobile_llm.compiler import compile_graph
+from mobile_llm.compiler.program import Buffer, Extent
 from mobile_llm.kernels import families
 from mobile_llm.models.shapes import TYPES, RandomFile
 
@@ -25,7 +25,7 @@ BASELINE = json.loads(costs.BASELINE.read_text())
 
 
 def lowered(gpu, file):
-    return lower(models.load(file).graph, costs.configs_of(gpu)[0], 2048, "f16", 1 << 30)
+    return compile_graph(models.load(file).graph, costs.configs_of(gpu)[0], 2048, "f16", 1 << 30)
 
 
 def compiles(test):
@@ -47,9 +47,11 @@ def test_a_token_reads_little_more_than_the_file(gpu, shape, type):
 
 
 @GPUS
-def test_attention_has_one_group_for_each_kv_head_and_span(gpu):
+def test_attention_has_one_group_for_each_kv_head_and_split(gpu):
     bucket = lowered(gpu, RandomFile("3B", layers=1, vocabulary=512)).buckets[1]
-    assert [launch.groups(1, 4) for launch in bucket.body if launch.kernel.name == "attention"] == [(8, 1, 5)]
+    assert [launch.groups(Extent(1, last_split=4)) for launch in bucket.body if launch.kernel.name == "attention"] == [
+        (8, 1, 5)
+    ]
 
 
 @GPUS
@@ -71,7 +73,7 @@ def test_every_family_fits_every_phone(family, phone):
     for change in [{}, *(change for axis in families.alternatives(narrow, profile, True) for change in axis)]:
         config = replace(narrow, **change)
         assert (config.settings != narrow.settings) == bool(change)
-        assert max(launch.kernel.lanes for launch in lower(graph, config, 256, "f16", 1 << 30).launches) <= 32
+        assert max(launch.kernel.lanes for launch in compile_graph(graph, config, 256, "f16", 1 << 30).launches) <= 32
 
 
 def test_a_block_loop_counts_once_for_each_turn():

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Type
 from support.backends import on_paths
 from support.op_checks import INPUT_ROWS, check_ops, exact_inputs, float_tensor, random_tensor
 
-from mobile_llm import graph as ops
+from mobile_llm.compiler import ops
 from mobile_llm.weights.tensor import Tensor
 
 TOKENS = list(range(70))  # more than a page of the cache
@@ -63,7 +63,7 @@ def test_scores_far_beyond_the_range_of_a_half(path):
     check_ops(path, {"300": (ops.Attention(q, k, v, ops.Cache(1, 128), 128**-0.5), 0.05)}, TOKENS)
 
 
-@on_paths("native", slow=["native:avx2", "native:portable", "pocl", "arm:dotprod"])
+@on_paths("native", slow=["native:avx2", "native:portable", "arm:dotprod"])
 @pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
 def test_quantised_caches_round_as_the_gguf_package_does(path, kv):
     rng = np.random.default_rng(2)

@@ -89,7 +89,7 @@ def test_kernels_that_allow_only_small_groups(phone, limit, tmp_path):
     [
         "test_tensor_types and not every_shape",
         "test_kernel_ops or test_small_allocations or test_top_candidates",
-        "test_fixture or (test_backend_contract and gemma4)",
+        "test_fixture or (test_executables and gemma4)",
     ],
     ids=["types", "operations", "models"],
 )

@@ -6,8 +6,8 @@ from support.backends import decoded_logits, on_paths, open_path
 from support.op_checks import check_ops, exact_inputs, random_tensor
 from support.tiny_models import fixture_tensors, prompt_logits, reference_logits, relative_error, write_model
 
-from mobile_llm import graph as ops
 from mobile_llm import models
+from mobile_llm.compiler import ops
 from mobile_llm.compiler.program import SLACK
 from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.weights.gguf_file import GGUFFile

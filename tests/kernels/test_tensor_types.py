@@ -16,7 +16,7 @@ from support.op_checks import (
     worst_error,
 )
 
-from mobile_llm import graph as ops
+from mobile_llm.compiler import ops
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor

@@ -6,11 +6,11 @@ from support.backends import on_paths, open_path
 from support.op_checks import float_tensor
 from support.tiny_models import fixture_tensors, write_model
 
-from mobile_llm import graph as ops
 from mobile_llm import models
+from mobile_llm.compiler import ops
 from mobile_llm.errors import DeviceError
+from mobile_llm.kernels.abi import TOP_CANDIDATES
 from mobile_llm.kernels.config import FEW_TOKENS
-from mobile_llm.kernels.library import TOP_CANDIDATES
 from mobile_llm.weights.gguf_file import GGUFFile
 
 pytestmark = on_paths("native")
@@ -18,8 +18,8 @@ WHOLE_OR_IN_PIECES = pytest.mark.parametrize("max_alloc", [1 << 30, 1 << 20], id
 
 
 def open_with_logits(path, logits, max_alloc=1 << 30):
-    """Token i gives row i of `logits`, which is [FEW_TOKENS, vocabulary]."""
-    graph = ops.Graph(ops.Embed(float_tensor(np.eye(FEW_TOKENS))), float_tensor(logits.T))
+    """Token i gives row i of `logits`, which is [tokens, vocabulary]."""
+    graph = ops.with_head(ops.Embed(float_tensor(np.eye(len(logits)))), float_tensor(logits.T))
     return open_path(graph, path, max_alloc=max_alloc)
 
 
@@ -43,7 +43,7 @@ def test_candidates_are_all_the_logits_above_a_bar(path, vocabulary, max_alloc):
     logits = np.array(list(rows.values()), np.float32)
     backend = open_with_logits(path, logits, max_alloc)
     assert (len(backend.program.logits) > 1) == (max_alloc == 1 << 20)
-    for tokens in (range(FEW_TOKENS), [0], [5], [1, 2, 3]):
+    for tokens in ([*range(len(logits))] * 2, [0], [5], [1, 2, 3]):
         backend.submit(tokens, len(tokens))
         for token, found in zip(tokens, backend.candidates(), strict=True):
             assert len(found.tokens) >= min(vocabulary, TOP_CANDIDATES)

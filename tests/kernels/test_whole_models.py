@@ -25,7 +25,7 @@ def check_fixture(path, name):
     backend.rewind(0)
     prefilled = prompt_logits(backend, tokens)
     assert relative_error(prefilled, reference_logits(file, tokens)) < 5e-3
-    assert backend.earliest > 0 or all(state.reach is None for state in backend.program.states)
+    assert backend.earliest > 0 or not backend.cache.forgets
     backend.rewind(0)
     decoded = decoded_logits(backend, tokens)
     assert relative_error(decoded[: len(expected)], expected) < 5e-3
@@ -35,7 +35,7 @@ def check_fixture(path, name):
         np.testing.assert_array_equal(decoded_logits(backend, tokens, step), decoded)
 
 
-@on_paths("native", slow=["pocl"])
+@on_paths("native")
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
 def test_fixture(path, name):
     check_fixture(path, name)
@@ -47,7 +47,7 @@ def test_the_richest_fixtures_on_other_forms(path, name):
     check_fixture(path, name)
 
 
-@on_paths("native", slow=["pocl", "arm:i8mm"])
+@on_paths("native", slow=["arm:i8mm"])
 def test_a_quantised_model_with_a_quantised_cache(path, tmp_path):
     file, (tokens, _) = write_model(tmp_path / "m.gguf", type="Q4_0"), fixture_logits("llama")
     backend, expected = open_file(file, path, "q8_0"), reference_logits(file, tokens)

@@ -11,8 +11,8 @@ from support.tiny_models import (
     write_model,
 )
 
-from mobile_llm import graph as ops
 from mobile_llm import models
+from mobile_llm.compiler import ops
 from mobile_llm.weights.gguf_file import GGUFFile
 
 EXACT = 2e-5
@@ -56,7 +56,7 @@ def test_a_tied_head_is_the_embedding_itself_and_other_tables_are_only_looked_up
     graph = graph_of(FIXTURES / "gemma4.gguf")
     tables = {op.table.name: op.table for op in graph.ops if isinstance(op, ops.Embed)}
     assert tables.keys() == {"token_embd.weight", "per_layer_token_embd.weight"}
-    assert graph.head is tables["token_embd.weight"]
+    assert graph.head.weight is tables["token_embd.weight"]
 
 
 def test_stacked_qkv_with_separate_biases(tmp_path):

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
+from support.one_sequence import open_numpy
 from support.tiny_models import FIXTURES, write_model
 
 from mobile_llm import models
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.gguf_file import GGUFFile
 
 
@@ -109,7 +109,7 @@ def test_any_header_is_refused_or_runs(name):
     for _ in range(150):
         file.metadata = good | {key: rng.choice(values) for key in rng.sample(keys, rng.choice([1, 1, 2]))}
         try:
-            backend = NumpyBackend(models.load(file).graph, 8)
+            backend = open_numpy(models.load(file).graph, 8)
             backend.submit([1, 2], 1)
             assert backend.logits(0).shape == (301,)
         except MobileLLMError as error:

@@ -4,13 +4,13 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
+from support.one_sequence import open_numpy
 from support.tiny_models import relative_error
 
-from mobile_llm import graph as ops
-from mobile_llm.runtime import numpy_ops
+from mobile_llm.compiler import ops
+from mobile_llm.compiler.ops.activations import activate
+from mobile_llm.graph import Graph
 from mobile_llm.weights.tensor import Tensor
-
-INPUT = ops.Op()
 
 
 def normal(*shape, seed=0):
@@ -28,13 +28,15 @@ def dense_attention(q, k, v, scale, window):
 
 def run_attention(q, k, v, window=None, kv="f32", chunk=100):
     tokens, kv_heads, size = k.shape
-    op = ops.Attention(INPUT, INPUT, INPUT, ops.Cache(kv_heads, size, window), size**-0.5)
-    cache = numpy_ops.KVCache(op.cache, tokens, chunk, kv)
-    parts = [
-        numpy_ops.attention(op, *(x.reshape(tokens, -1)[start : start + chunk] for x in (q, k, v)), cache, start)
-        for start in range(0, tokens, chunk)
-    ]
-    return np.concatenate(parts).reshape(q.shape), cache
+    inputs = {name: x.reshape(tokens, -1) for name, x in zip("qkv", (q, k, v), strict=True)}
+    sources = [ops.Input(name, x.shape[1]) for name, x in inputs.items()]
+    graph = Graph({"y": ops.Attention(*sources, ops.Cache(kv_heads, size, window), size**-0.5)})
+    backend, parts = open_numpy(graph, tokens, kv, chunk=chunk), []
+    for start in range(0, tokens, chunk):
+        some = {name: x[start : start + chunk] for name, x in inputs.items()}
+        backend.submit([0] * len(some["q"]), 0, inputs=some)
+        parts.append(backend.outputs["y"])
+    return np.concatenate(parts).reshape(q.shape), backend.cache
 
 
 @pytest.mark.parametrize("window", [None, 1, 50, 600])
@@ -42,7 +44,7 @@ def test_attention_over_several_blocks_of_keys(window):
     q, k, v = 3 * normal(1103, 2, 16), normal(1103, 1, 16, seed=1), normal(1103, 1, 16, seed=2)
     result, cache = run_attention(q, k, v, window)
     assert relative_error(result, dense_attention(q, k, v, 0.25, window)) < 1e-5
-    assert len(cache.rows) == (window + 100 if window else 1103)
+    assert 64 * cache.pools.popitem()[1].pages <= (window + 256 if window else 1152)
 
 
 @pytest.mark.parametrize("ratio", [1, 2, 4, 7, 8])
@@ -85,12 +87,14 @@ def test_a_product_over_several_slices_with_huge_activations(tokens):
     weights, x = normal(49155, 32), normal(tokens, 32, seed=1)
     x[:, 3] = 1e5
     tensor = Tensor.from_array("w", GGMLQuantizationType.F32, weights.shape, weights)
-    assert relative_error(numpy_ops.product(x, tensor), x.astype(np.float64) @ weights.T) < 1e-6
+    backend = open_numpy(Graph({"y": ops.Matmul(ops.Input("x", 32), (tensor,))}), 9)
+    backend.submit([0] * tokens, 0, prefill=tokens > 1, inputs={"x": x})
+    assert relative_error(backend.outputs["y"], x.astype(np.float64) @ weights.T) < 1e-6
 
 
 @pytest.mark.parametrize(("activation", "high"), [("silu", 1e5), ("gelu", 1e5), ("sigmoid", 1)])
 def test_activations_saturate(activation, high):
     with np.errstate(over="raise", invalid="raise"):
-        result = numpy_ops.activate(np.array([-1e5, 1e5], np.float32), activation)
+        result = activate(np.array([-1e5, 1e5], np.float32), activation)
     assert result.dtype == np.float32
     np.testing.assert_array_equal(result, [0, high])

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.one_sequence import open_numpy
 from support.tiny_models import reference_logits
 
 from mobile_llm import models
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.models.shapes import TYPES, RandomFile
-from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights.gguf_file import GGUFFile
 
@@ -20,7 +20,7 @@ TOOL = Path(__file__).parents[2] / "tools/random_model.py"
 
 
 def logits_of(file):
-    backend = NumpyBackend(models.load(file).graph, 8, "f32")
+    backend = open_numpy(models.load(file).graph, 8, "f32")
     return np.concatenate(list(backend.score([1, 2, 299])))
 
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.mock_phone import ADRENO, LARGE, POCL, SMALL, IdleRunner, MockPhone
+from support.one_sequence import OneSequence
 
 from mobile_llm import MobileLLMError, disk_cache
-from mobile_llm import graph as ops
 from mobile_llm.cli.main import execute
+from mobile_llm.compiler import ops
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import families
 from mobile_llm.models.shapes import RandomFile
@@ -232,17 +233,11 @@ def test_threads_are_tuned_and_follow_the_mask(phone):
     assert (phone.open(LARGE, "cpu").runner.target.threads, phone.raced) == (3, [])
 
 
-@pytest.mark.parametrize(("decode", "backend"), [(0.005, "opencl"), (0.02, "native")])
-def test_the_cpu_takes_the_faster_compiler(phone, decode, backend):
-    phone.profiles, phone.speed = [POCL], lambda path: Speed(0.001, decode if path.profile else 0.01)
-    assert [phone.open(LARGE, "cpu").info.backend for _ in range(2)] == [backend] * 2
-
-
 @pytest.mark.parametrize(("seconds", "chunk", "parts"), [(0.0005, 64, 1), (0.0015, 32, 1), (0.01, 32, 5)])
 def test_a_gpu_gets_short_submissions(phone, seconds, chunk, parts):
     phone.speed = lambda path: Speed(seconds, 0.01)
     for _ in range(2):
-        backend = phone.open(LARGE, "gpu")
+        backend = OneSequence(phone.open(LARGE, "gpu"))
         backend.submit([0] * chunk, 1)
         buckets, started = backend.program.buckets, backend.runner.started
         assert (backend.chunk, len(started)) == (chunk, parts)
@@ -339,6 +334,6 @@ def test_a_discrete_gpu_needs_no_ram(phone):
 
 
 def test_the_cost_of_a_widened_type_is_told(phone):
-    phone.open(ops.Graph(SMALL.hidden, replace(SMALL.head, type=Type.MXFP4, shape=(20000, 960))))
+    phone.open(ops.with_head(SMALL.head.x, replace(SMALL.head.weight, type=Type.MXFP4, shape=(20000, 960))))
     (notice,) = phone.notices
     assert "MXFP4" in notice and "20 MB of memory in place of 10 MB" in notice

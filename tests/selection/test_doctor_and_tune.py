@@ -69,14 +69,14 @@ def test_a_warm_start_on_the_cpu_starts_no_child_and_loads_no_opencl(model):
 def test_the_sample_is_a_true_share_of_the_model():
     graph = models.load(RandomFile("3B", "Q4_K_M", vocabulary=30000)).graph
     sample, share = timing.sample(graph)
-    nbytes = budget.bytes_of(budget.matrices(sample))
-    assert nbytes == pytest.approx(share * budget.bytes_of(budget.matrices(graph)), rel=0.01)
+    nbytes = budget.bytes_of(sample.matrices)
+    assert nbytes == pytest.approx(share * budget.bytes_of(graph.matrices), rel=0.01)
     assert timing.SAMPLE_BYTES <= nbytes < 1.5 * timing.SAMPLE_BYTES
 
 
 def test_a_race_times_each_rival_beside_the_holder():
     need("clang")
-    holder, graph = cpu_targets(None)[0], models.load(RandomFile("360M", layers=1, vocabulary=300)).graph
+    holder, graph = cpu_targets()[0], models.load(RandomFile("360M", layers=1, vocabulary=300)).graph
     rivals = [replace(holder, threads=1), replace(holder, threads=3)]
     heats = list(timing.race(holder, rivals, graph, "f16", 0, lambda: None))
     assert [heat.target for heat in heats] == rivals[:1]  # the deadline has passed

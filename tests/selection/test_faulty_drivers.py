@@ -27,7 +27,7 @@ try:
     for piece in llm.generate({PROMPT}, max_tokens=20, temperature=0, repeat_penalty=1, ignore_eos=True):
         said["tokens"].append(piece.token)
         said["places"].append(llm.info.gpu)
-    said |= {{"kernels": llm.info.kernels, "dot": llm.backend.config.dot}}
+    said |= {{"kernels": llm.info.kernels, "dot": llm.executable.config.dot}}
 except MobileLLMError as error:
     said["error"] = str(error)
 print(json.dumps(said))

@@ -9,7 +9,7 @@ from support.programs import need
 from support.tiny_models import fixture_tensors, reference_logits, relative_error, write_model
 
 from mobile_llm import LLM, MobileLLMError, disk_cache, models
-from mobile_llm import graph as ops
+from mobile_llm.compiler import ops
 from mobile_llm.device import child
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels import cpu
@@ -38,30 +38,30 @@ def mixed_graph():
     x = ops.Embed(table)
     up, gate = ops.Matmul(ops.Norm(x, np.ones(256), 1e-5), (weight(Type.Q4_0, 512),)).split(256, 256)
     x = ops.Add(x, ops.Matmul(ops.Gate(up, gate, "silu"), (weight(Type.Q6_K, 256),)))
-    return ops.Graph(ops.Norm(x, np.ones(256), 1e-5), table)
+    return ops.with_head(ops.Norm(x, np.ones(256), 1e-5), table)
 
 
 def wrong_kernels(path, graph, kv="f16"):
     need("clang")
-    checked = trials.graph_to_check(path, graph, path.lower(graph, 256, kv), kv)
+    checked = trials.graph_to_check(path, graph, path.compile(graph, 256, kv), kv)
     errors = self_check.examine(path, synthetic.parcel(checked), kv)
     assert len(errors) >= 7
     return {name for name, error in errors.items() if error > 1}
 
 
 def test_sound_kernels_pass():
-    assert wrong_kernels(cpu_targets(None)[0], mixed_graph()) == set()
+    assert wrong_kernels(cpu_targets()[0], mixed_graph()) == set()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "kv"), [("gemma4", "q4_0"), ("qwen35", "q8_0"), ("lfm2", "f16")])
 def test_sound_kernels_of_unusual_layers_pass(architecture, kv):
-    assert wrong_kernels(cpu_targets(None)[0], graph_of(architecture), kv) == set()
+    assert wrong_kernels(cpu_targets()[0], graph_of(architecture), kv) == set()
 
 
 def test_bf16_weights_pass_although_their_inputs_may_be_rounded():
     graph = models.load(RandomFile("360M", "BF16", layers=1, vocabulary=300)).graph
-    assert wrong_kernels(cpu_targets(None)[0], graph) == set()
+    assert wrong_kernels(cpu_targets()[0], graph) == set()
 
 
 def test_only_the_faulty_kernels_are_blamed():
@@ -69,7 +69,7 @@ def test_only_the_faulty_kernels_are_blamed():
         matvec_Q6_K="if (group_x == 0) out[3] *= 1.01f;",  # one type, and slightly
         matmul_Q4_0="out[rows_0] = 0.0f;",  # an overrun
         matvec_Q8_0="if (row + ROWS >= rows_0) out[rows_0 - 1] = out[rows_0 - 2];",  # the last row
-        gate="if (group_y == 40) records[RECORD_SUM] += 1;",  # a ragged count
+        gate="if (group_y == 40) q8[Q8_SUM] += 1;",  # a ragged count
     )
     wrong = wrong_kernels(Target(config, None, 1), mixed_graph())
     assert wrong == {"matvec_Q6_K", "matmul_Q4_0", "norm + matvec_Q8_0 (head)", "gate"}
@@ -85,17 +85,25 @@ def test_faults_that_need_rare_inputs_are_caught():
     assert wrong == {"matvec_Q4_0", "matvec_Q6_K", "top_peaks + top_select"}
 
 
-def test_attention_is_tried_across_a_span():
-    config = faulty(attention_join="if (position / span && splits > 1) out[0] += 0.05f;")
+def test_attention_is_tried_across_a_kv_split():
+    config = faulty(attention_join="if (position / split_size && splits > 1) out[0] += 0.05f;")
     wrong = wrong_kernels(Target(config, None, 1), graph_of("llama"))
     assert wrong and all("attention_join" in name for name in wrong)
+
+
+def test_a_second_sequence_in_the_batch_is_tried():
+    config = faulty(
+        conv="if (group_y) out[0] += 0.05f;", attention_join="if (step[STEP_SEQUENCES] > 1) out[0] += 0.05f;"
+    )
+    wrong = wrong_kernels(Target(config, None, 1), graph_of("lfm2"))
+    assert {name.rpartition(" ")[2] for name in wrong} == {"conv", "attention_join"}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_trials_launch_every_kernel_of_the_model(architecture):
     graph = graph_of(architecture)
-    for path in (cpu_targets(None)[0], group_targets(GPU, "adreno")[0], group_targets(GPU, "mali")[0]):
-        program = path.lower(graph, 200, "q8_0")
+    for path in (cpu_targets()[0], group_targets(GPU, "adreno")[0], group_targets(GPU, "mali")[0]):
+        program = path.compile(graph, 200, "q8_0")
         tried = trials.take_apart(path, trials.graph_to_check(path, graph, program, "q8_0"), "q8_0")
         assert {launch.kernel for launch in tried.launches} == {launch.kernel for launch in program.launches}
 
@@ -103,7 +111,7 @@ def test_the_trials_launch_every_kernel_of_the_model(architecture):
 def test_every_shape_of_matrix_is_tried():
     """Kernels that take their sizes as arguments serve many."""
     graph, path = models.load(RandomFile("1B", layers=3, vocabulary=300)).graph, group_targets(GPU, "adreno")[0]
-    program = path.lower(graph, 4096, "f16")
+    program = path.compile(graph, 4096, "f16")
     tried = trials.take_apart(path, trials.graph_to_check(path, graph, program, "f16"), "f16")
 
     def weights(launches):
@@ -116,7 +124,7 @@ def test_every_shape_of_matrix_is_tried():
 
 def test_a_large_model_is_checked_on_a_small_part():
     graph, path = models.load(RandomFile("8B", "Q4_K_M", layers=16)).graph, group_targets(GPU, None)[0]
-    program = path.lower(graph, 4096, "f16")
+    program = path.compile(graph, 4096, "f16")
     tried = trials.take_apart(path, trials.graph_to_check(path, graph, program, "f16"), "f16")
     buffers = {each for launch in tried.launches for each in launch.arguments if hasattr(each, "role")}
     assert sum(buffer.nbytes for buffer in buffers) < 500e6 < 2500e6 < sum(buffer.nbytes for buffer in program.buffers)
@@ -145,7 +153,7 @@ def test_a_faulty_config_gives_way_and_is_not_tried_again(model, monkeypatch, fa
     tokens, notices = list(range(12)), []
     for _ in range(2):
         with LLM(model, device="cpu", notify=notices.append) as llm:
-            assert (llm.info.backend, llm.backend.config.dot) == ("native", "portable")
+            assert (llm.info.backend, llm.executable.config.dot) == ("native", "portable")
             assert told in llm.info.reason
             assert relative_error(llm.logits(tokens), reference_logits(model, tokens)) < 2e-3
         monkeypatch.setattr(child, "run", None)

@@ -42,7 +42,7 @@ def finished(served, **body):
 
 
 def endless(served, **body):
-    served.llm.replies, served.llm.backend.delay = [ENDLESS], 0.02
+    served.llm.replies, served.llm.executable.delay = [ENDLESS], 0.02
     events = turn(served, **body)
     chat_id = next(events)["chat"]["id"]
     assert next(events)["text"]
@@ -78,7 +78,7 @@ def test_a_chat_that_is_changed_during_a_reply_goes_on_as_a_copy(served):
 
 
 def test_a_reply_that_no_page_follows_is_stopped_and_marked(served, monkeypatch):
-    served.llm.replies, served.llm.backend.delay = [ENDLESS], 0.02
+    served.llm.replies, served.llm.executable.delay = [ENDLESS], 0.02
     with served.request("POST", "/chats", json={"question": "a"}, stream=True) as response:
         events = map(json.loads, response.iter_lines())
         chat_id, _ = next(events)["chat"]["id"], next(events)

@@ -71,7 +71,7 @@ class Page:
         assert eventually(lambda: self.find("#send").is_displayed())
 
     def begin_endless_reply(self, action):
-        self.served.llm.replies, self.served.llm.backend.delay = [ENDLESS], 0.02
+        self.served.llm.replies, self.served.llm.executable.delay = [ENDLESS], 0.02
         action()
         assert eventually(lambda: "w3 " in "".join(self.texts(".writing .text")))
 
@@ -219,7 +219,7 @@ def test_a_reply_goes_on_through_a_reload(page):
     page.driver.refresh()
     assert eventually(lambda: "w0 w1" in "".join(page.texts(".writing .text")))
     assert page.find("#stop").is_displayed()
-    page.served.llm.backend.delay = 0
+    page.served.llm.executable.delay = 0
     page.wait_for_reply()
     assert contents() == ["Go", ENDLESS] and page.texts(".text") == [ENDLESS.strip()]
 

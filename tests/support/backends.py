@@ -1,6 +1,6 @@
-"""Kernel backends built by hand, with no self-check or tuning, and ways to feed them.
+"""Executables built by hand, with no self-check or tuning, and ways to feed them.
 
-A path says where kernels run: "native", "pocl", "arm" (under QEMU), a GPU family on the first OpenCL device, or "gpu"
+A path says where kernels run: "numpy", "native", "arm" (under QEMU), a GPU family on the first OpenCL device, or "gpu"
 for that device's own family. A colon and the name of a dot product may follow. To run the tests on other paths than
 they name, as on a phone or a desktop's GPU:
 
@@ -13,17 +13,18 @@ from functools import cache
 import numpy as np
 import pytest
 from support.emulated_arm import EmulatedRunner
+from support.one_sequence import OneSequence, open_numpy
 from support.programs import need
 
-from mobile_llm.compiler import lower
+from mobile_llm.compiler import compile_graph
 from mobile_llm.device import cpu as processor
 from mobile_llm.device.driver import find_devices
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import cpu, families
-from mobile_llm.runtime.base import Info
-from mobile_llm.runtime.cpu_runner import NativeRunner, PoCLRunner
+from mobile_llm.runtime.cpu_runner import CPURunner
+from mobile_llm.runtime.device import Device
+from mobile_llm.runtime.executable import Info
 from mobile_llm.runtime.gpu_runner import GPURunner, GroupTooLarge
-from mobile_llm.runtime.kernel_backend import KernelBackend
 
 THREADS = 2
 ARM_FEATURES = frozenset({"neon", "dotprod", "i8mm"})
@@ -47,7 +48,7 @@ def on_paths(*quick, slow=()):
 
 def config_and_runner(path):
     kind, _, dot = path.partition(":")
-    if kind in ("native", "pocl", "arm"):
+    if kind in ("native", "arm"):
         configs = cpu.configs(ARM_FEATURES if kind == "arm" else processor.features())
     else:
         profile = opencl_device()[0]
@@ -57,23 +58,22 @@ def config_and_runner(path):
         pytest.skip(f"this device has no {dot}")
     if kind == "native":
         need("clang")
-        return config, NativeRunner(config, THREADS)
+        return config, CPURunner(config, THREADS)
     if kind == "arm":
         return config, EmulatedRunner(config, THREADS)
-    if kind == "pocl":
-        return config, PoCLRunner(config, THREADS, *opencl_device())
     return config, GPURunner(config, *opencl_device())
 
 
 def open_path(graph, path, context=256, kv="f16", max_alloc=1 << 30, *, share=True):
+    if path == "numpy":
+        return open_numpy(graph, context, kv)
     config, runner = config_and_runner(path)
-    if isinstance(runner, GPURunner):
-        max_alloc = min(max_alloc, runner.profile.max_alloc)
+    max_alloc = min(max_alloc, runner.max_alloc)
     info = Info(path, "", None, config.family, "")
     while True:
-        program = lower(graph, config, context, kv, max_alloc, share=share)
+        program = compile_graph(graph, config, context, kv, max_alloc, share=share)
         try:
-            return KernelBackend(program, runner, config, context, info, lambda *_: None)
+            return OneSequence(Device(runner, info).load(program))
         except GroupTooLarge as error:
             config = config.within(error.limit)
             runner = GPURunner(config, *opencl_device())

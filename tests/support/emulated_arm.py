@@ -15,6 +15,7 @@ import numpy as np
 from support.programs import need
 
 from mobile_llm import storage
+from mobile_llm.compiler.program import Buffer
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels.compilers import CLANG_FLAGS
 from mobile_llm.runtime.cpu_runner import CPURunner
@@ -23,6 +24,7 @@ from tools import phone_isa
 HARNESS = Path(__file__).parents[2] / "tools/arm_harness.c"
 BASE = 0x20_0000_0000  # where the harness sees the shared memory
 TALLIES, TABLE, BUFFERS = 1 << 10, 1 << 16, 1 << 22  # places in it
+ROOM = 1 << 28  # bytes after the buffers, for caches to grow into
 TARGET = ["--target=aarch64-linux-android24", "-mno-outline-atomics"]  # those would need clang's runtime library
 AMD64_PACKAGES = ["mesa-opencl-icd", "mesa-drm-shim", "python3", "coreutils", "qemu-user"]  # phone_isa.py shares them
 # Each form runs on a processor that has just what it asks for, so that a later instruction is a crash.
@@ -61,33 +63,42 @@ class EmulatedRunner(CPURunner):
     workers = ()
 
     def _compile(self, kernels):
-        self.folder = cross_compile(self.config.program(kernels, pocl=False), self.config.march)
+        self.folder = cross_compile(self.config.program(kernels), self.config.march)
 
     def allocate(self, buffers, progress):
         super().allocate(buffers, progress)
-        starts = np.cumsum([BUFFERS, *(memory.nbytes for memory in self._memory.values())])
-        self.addresses, self.workers = {}, []
+        self.workers, self.end = [], BUFFERS
         with tempfile.TemporaryFile() as file:
-            file.truncate(starts[-1] + mmap.PAGESIZE)
+            file.truncate(BUFFERS + ROOM + sum(memory.nbytes for memory in self._memory.values()))
             self.shared = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
             self.shared[:32].view(np.int64)[:] = len(self.shared), self.threads, BASE + TABLE, BASE + TALLIES
-            for (buffer, memory), start in zip(self._memory.items(), starts, strict=False):
-                self.addresses[memory.ctypes.data] = BASE + start
-                self._memory[buffer] = self.shared[start : start + memory.nbytes]
-                self._memory[buffer][:] = memory
+            for buffer in self._memory:
+                self._share(buffer)
             command = [qemu(), "-cpu", PROCESSORS[self.config.dot], self.folder / "harness"]
             for _ in range(self.threads):
                 ours, theirs = socket.socketpair()
                 with theirs:
                     self.workers.append((subprocess.Popen(command, stdin=file, stdout=theirs), ours))
 
-    def prepare(self, work):
-        table = super().prepare(work).reshape(-1)
-        return np.array([self.addresses.get(word, word) for word in table.tolist()], np.int64).view(np.uint8)
+    def grow(self, buffer, nbytes):
+        before = self._memory[buffer]
+        super().grow(buffer, nbytes)
+        if self._memory[buffer] is not before:
+            self._share(buffer)
+
+    def _share(self, buffer):
+        memory = self._memory[buffer]
+        self._memory[buffer] = self.shared[self.end : self.end + memory.nbytes]
+        self._memory[buffer][:] = memory
+        self.end += -(-memory.nbytes // 128) * 128
+
+    def _word(self, argument):
+        return super()._word(argument) + (BASE - self.shared.ctypes.data if isinstance(argument, Buffer) else 0)
 
     def start(self, prepared):
+        table = self._table(prepared).reshape(-1).view(np.uint8)
         self.shared[TALLIES:TABLE] = 0
-        self.shared[TABLE:BUFFERS][: len(prepared)] = prepared
+        self.shared[TABLE:BUFFERS][: len(table)] = table
         lines = [line for _, line in self.workers]
         for line in lines:
             line.send(b".")

@@ -10,8 +10,8 @@ from mobile_llm.kernels import cpu
 class Faulty(cpu.CPUConfig):
     faults: tuple = ()  # (a part of a kernel's name, the C that follows the kernel's work)
 
-    def program(self, kernels, *, pocl):
-        return super().program({self._spoilt(kernel): types for kernel, types in kernels.items()}, pocl=pocl)
+    def program(self, kernels):
+        return super().program({self._spoilt(kernel): types for kernel, types in kernels.items()})
 
     def _spoilt(self, kernel):
         """A kernel's entry point is the last function in its text."""

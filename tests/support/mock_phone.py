@@ -8,7 +8,7 @@ from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
 from mobile_llm.models.shapes import RandomFile
-from mobile_llm.selection import open_backend
+from mobile_llm.selection import open_executable
 from mobile_llm.selection.autotune import timing
 from mobile_llm.selection.autotune.timing import Heat, Speed
 from mobile_llm.selection.selftest import verdicts
@@ -47,7 +47,7 @@ class IdleRunner:
     def build(self, *_):
         """As are all its other methods."""
 
-    allocate = write = grow = wait = close = build
+    allocate = write = copy = grow = wait = close = build
 
 
 class MockPhone:
@@ -75,7 +75,7 @@ class MockPhone:
     def open(self, graph=SMALL, device="auto", kernels=None, context=512, **options):
         self.checked, self.raced, self.notices, self.looked = [], [], [], 0
         settings = {"device": device, "kernels": kernels, "context": context, "kv": "f16"}
-        return open_backend(graph, **settings, **options, notify=self.notices.append)
+        return open_executable(graph, **settings, **options, notify=self.notices.append)
 
     def _devices(self, progress=None):
         self.looked += 1

@@ -5,10 +5,11 @@ from itertools import cycle
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from support.backends import open_path
+from support.one_sequence import open_numpy
 
-from mobile_llm import graph as ops
+from mobile_llm.compiler import ops
+from mobile_llm.graph import Graph
 from mobile_llm.kernels.config import FEW_TOKENS
-from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.quants import random_rows
 from mobile_llm.weights.tensor import Tensor
 
@@ -35,26 +36,16 @@ def exact_inputs(width, rng, size=1.0, vocabulary=INPUT_ROWS, *, bf16=False):
 
 
 def graph_with(watched, hidden=None, head=None):
-    """A graph that also computes the watched operations, as floats, although its logits do not need them."""
+    """A graph with the watched operations as further outputs."""
     if hidden is None:
         hidden, head = ops.Embed(float_tensor(np.ones((INPUT_ROWS, 32)))), float_tensor(np.ones((INPUT_ROWS, 32)))
-    graph = ops.Graph(hidden, head)
-    others = [op for root in watched for op in ops.Graph(root.split(1)[0], head).ops]
-    graph.ops[:] = dict.fromkeys([*others, *graph.ops])
-    return graph
+    return Graph({f"watched {index}": op for index, op in enumerate(watched)} | ops.with_head(hidden, head).outputs)
 
 
-class Reference(NumpyBackend):
-    """Keeps every operation's values."""
-
-    def __init__(self, graph, tokens, kv):
-        super().__init__(graph, len(tokens), kv, chunk=len(tokens))
-        self.values = {}
-        self.submit(tokens, 0)
-
-    def _run(self, op, tokens, values):
-        self.values[op] = super()._run(op, tokens, values)
-        return self.values[op]
+def reference_values(watched, tokens, kv):
+    reference = open_numpy(Graph(dict(enumerate(watched))), len(tokens), kv, chunk=len(tokens))
+    reference.submit(tokens, 0, prefill=True)
+    return {op: reference.outputs[index] for index, op in enumerate(watched)}
 
 
 def kernel_values(backend, watched, tokens, steps):
@@ -89,7 +80,10 @@ def check_ops(path, cases, tokens, *, graph=None, kv="f16", runs=None, context=2
     """
     watched = [op for op, _ in cases.values()]
     graph = graph or graph_with(watched)
-    backend, expected = open_path(graph, path, context, kv, max_alloc, share=False), Reference(graph, tokens, kv).values
+    backend, expected = (
+        open_path(graph, path, context, kv, max_alloc, share=False),
+        reference_values(watched, tokens, kv),
+    )
     results = [kernel_values(backend, watched, tokens, steps) for steps in runs or ([999], [FEW_TOKENS, 2, 5, 3], [1])]
     errors = {name: [worst_error(result[op], expected[op]) for result in results] for name, (op, _) in cases.items()}
     wrong = {name: errors[name] for name, (_, tolerance) in cases.items() if max(errors[name]) > tolerance}

@@ -1,4 +1,4 @@
-"""A real LLM over a backend that writes what a test tells it to."""
+"""A real LLM over an executable that writes what a test tells it to."""
 
 import tempfile
 import time
@@ -9,44 +9,19 @@ from support.tiny_models import write_model
 from support.vocabulary import IM_END
 
 from mobile_llm import LLM
-from mobile_llm.kernels.config import FEW_TOKENS
-from mobile_llm.kernels.library import TOP_CANDIDATES
-from mobile_llm.runtime.base import Backend, Candidates, Info, Snapshot
+from mobile_llm.kernels.abi import TOP_CANDIDATES
+from mobile_llm.runtime.executable import Candidates, Executable, Info, Outputs
+from mobile_llm.runtime.kv_cache import KVCache
 
 SCRIPTED_LOGIT = 40.0
 
 
-class ScriptedBackend(Backend):
-    """After `script[:n]`, by far the likeliest token is `script[n]`. Anywhere else it is the end of the turn."""
+class ScriptedOutputs(Outputs):
+    """`likeliest` has, for each token of the batch, the one that is to follow it."""
 
-    info = Info("numpy", "Scripted", None, None, "a test's script")
-    state_format = "scripted"
-    earliest = 0
-
-    def __init__(self, vocabulary, context, delay=0.0):
-        self.context, self.chunk, self.delay = context, 64, delay
-        self.background = np.linspace(0, -1, vocabulary, dtype=np.float32)
-        self.tokens, self.script, self.rows = [], [], []
-        self.submissions = []  # the size of each
-
-    @property
-    def position(self):
-        return len(self.tokens)
-
-    def submit(self, tokens, outputs):
-        assert 1 <= len(tokens) <= min(self.chunk, self.context - self.position)
-        assert outputs <= min(len(tokens), FEW_TOKENS)
-        if self.delay:
-            time.sleep(self.delay)
-        self.tokens += tokens
-        self.submissions.append(len(tokens))
-        self.rows = [self.row(self.position - back) for back in reversed(range(outputs))]
-
-    def row(self, position):
-        logits = self.background.copy()
-        on_script = position < len(self.script) and self.tokens[:position] == self.script[:position]
-        logits[self.script[position] if on_script else IM_END] = SCRIPTED_LOGIT
-        return logits
+    def __init__(self, vocabulary, likeliest, outputs):
+        self.background, self.likeliest = np.linspace(0, -1, vocabulary, dtype=np.float32), likeliest
+        self.head(outputs)
 
     def wait(self):
         pass
@@ -58,20 +33,40 @@ class ScriptedBackend(Backend):
     def logits(self, output):
         return self.rows[output]
 
-    def score(self, tokens):
-        for token in tokens:
-            self.tokens.append(token)
-            yield self.row(self.position)[None]
+    def head(self, tokens):
+        self.rows = np.tile(self.background, (len(tokens), 1))
+        self.rows[range(len(tokens)), [self.likeliest[token] for token in tokens]] = SCRIPTED_LOGIT
+        return self.rows
 
-    def rewind(self, position):
-        assert position <= self.position
-        del self.tokens[position:]
+    def __getitem__(self, name):
+        raise KeyError(name)
 
-    def snapshot(self, *, whole):
-        return Snapshot(self.position, [np.array(self.tokens, np.int32).view(np.uint8)])
 
-    def restore(self, snapshot, *, whole):
-        self.tokens = snapshot.arrays[0].view(np.int32).tolist()
+class ScriptedExecutable(Executable):
+    """After `script[:n]`, by far the likeliest token is `script[n]`. Anywhere else it is the end of the turn."""
+
+    info = Info("numpy", "Scripted", None, None, "a test's script")
+    state_format = "scripted"
+
+    def __init__(self, vocabulary, context, script_of, delay=0.0):
+        self.vocabulary, self.context, self.chunk, self.delay = vocabulary, context, 64, delay
+        self.script_of = script_of  # from a sequence to its tokens so far and its script
+        self.submissions = []  # the size of each
+
+    def _start(self, batch):
+        if self.delay:
+            time.sleep(self.delay)
+        self.submissions.append(len(batch.tokens))
+        likeliest = []
+        for extension, start in zip(batch.extensions, batch.starts, strict=True):
+            before, script = self.script_of(extension.sequence)
+            tokens = [*before[:start], *extension.tokens]
+            for end in range(start + 1, len(tokens) + 1):
+                likeliest.append(script[end] if end < len(script) and tokens[:end] == script[:end] else IM_END)
+        return ScriptedOutputs(self.vocabulary, likeliest, batch.outputs)
+
+    def new_cache(self):
+        return KVCache([], None)
 
     def close(self):
         pass
@@ -84,22 +79,19 @@ class ScriptedLLM(LLM):
         super().__init__(path, **options)
 
     def _opener(self, graph, **settings):
-        return lambda failed: ScriptedBackend(self.vocabulary, self.context, self.delay)
+        return lambda failed: ScriptedExecutable(self.vocabulary, self.context, self._script_of, self.delay)
 
-    def _generator(self, *arguments):
-        generator = super()._generator(*arguments)
-        read_prompt = generator.read_prompt
-
-        def scripted():
-            self.prompts.append(self.tokenizer.decode(generator.tokens))
+    def _script_of(self, sequence):
+        generation = next((each for each in self.scheduler.generations[:] if each.state is sequence), None)
+        if generation is None:
+            return [0] * sequence.length, []
+        if not hasattr(generation, "script"):
+            self.prompts.append(self.tokenizer.decode(generation.tokens))
             reply = self.replies[min(len(self.prompts), len(self.replies)) - 1]
             reply = reply(self.prompts[-1]) if callable(reply) else reply
             ids = self.tokenizer.encode(reply, special=True) if isinstance(reply, str) else list(reply)
-            self.backend.script = generator.tokens + ids
-            read_prompt()
-
-        generator.read_prompt = scripted
-        return generator
+            generation.script = generation.tokens + ids
+        return generation.tokens, generation.script
 
 
 def scripted_llm(*replies, delay=0.0, context=4096, power="fast", **options):

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from support.one_sequence import open_numpy
 from support.vocabulary import add_vocabulary
 
 from mobile_llm import models
-from mobile_llm.runtime.numpy_backend import NumpyBackend
 from mobile_llm.weights.gguf_file import GGUFFile
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -63,7 +63,7 @@ def prompt_logits(backend, tokens):
 def reference_logits(path, tokens, *, context=None, kv="f32"):
     """What float32 arithmetic makes of a file's weights: [tokens, vocabulary]."""
     with GGUFFile(path) as file:
-        return prompt_logits(NumpyBackend(models.load(file, context).graph, len(tokens), kv), tokens)
+        return prompt_logits(open_numpy(models.load(file, context).graph, len(tokens), kv), tokens)
 
 
 def relative_error(actual, expected):

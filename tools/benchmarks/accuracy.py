@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Mean KL divergence of the next token's distribution from float32 arithmetic on the same dequantised weights.
 
-    accuracy.py model.gguf --on native pocl llama.cpp
+    accuracy.py model.gguf --on native llama.cpp
     as_phone.py mali-g715 -- python accuracy.py model.gguf --on gpu --decode 16
 
-A path is native, pocl, gpu or a kernel family, as in tests/support/backends.py; or "chosen", for what LLM(device="gpu")
+A path is native, gpu or a kernel family, as in tests/support/backends.py; or "chosen", for what LLM(device="gpu")
 takes after its checks and tuning; or llama.cpp, from the folder in MOBILE_LLM_PEER.
 """
 
@@ -24,6 +24,7 @@ from mobile_llm.weights.gguf_file import GGUFFile
 sys.path.insert(0, str(Path(__file__).parents[2]))
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from support.backends import decoded_logits, open_path
+from support.one_sequence import OneSequence
 from support.tiny_models import prompt_logits, reference_logits, relative_error
 
 PROSE = Path(__file__).with_name("prose.txt")
@@ -70,7 +71,7 @@ def measure(file: GGUFFile, path: str, tokens: list[int], expected: np.ndarray, 
         return f"KL {mean_kl(expected, llama_cpp_logits(file.path, tokens, kv)):.2e}"
     if path == "chosen":
         llm = LLM(file.path, device="gpu", context=len(tokens), kv=kv)
-        backend = llm.backend
+        backend = OneSequence(llm.executable)
     else:
         backend = open_path(models.load(file).graph, path, len(tokens), kv)
     logits = prompt_logits(backend, tokens)

@@ -18,9 +18,9 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from mobile_llm import models
+from mobile_llm.compiler.batch import Batch, Extension
 from mobile_llm.models.shapes import TYPES, RandomFile
 from mobile_llm.models.source import Tensors
-from mobile_llm.runtime.kernel_backend import KernelBackend
 from mobile_llm.selection.targets import cpu_targets
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.quants import random_rows
@@ -68,11 +68,11 @@ def widened(architecture):
 
 
 def ours(backend, tokens, together):
-    backend.rewind(0)
-    began = time.perf_counter()
+    cache = backend.new_cache()
+    sequence, began = cache.new_sequence(), time.perf_counter()
     for start in range(0, tokens, together):
-        backend.submit(range(together), int(together == 1 or start + together == tokens))
-        backend.wait()
+        extension = Extension(sequence, range(together), int(together == 1 or start + together == tokens))
+        backend.run(Batch([extension], prefill=together > 1), cache).wait()
     return tokens / (time.perf_counter() - began)
 
 
@@ -83,13 +83,13 @@ def theirs(path, threads):
 
 
 def main():
-    native = cpu_targets(None)[0]
+    native = cpu_targets()[0]
     for name in sys.argv[2:] or [*models.ARCHITECTURES, *TYPES]:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.gguf")
             (RandomFile("1B", name, layers=2, vocabulary=8192) if name in TYPES else widened(name)).write(path)
-            program = native.lower(models.load(GGUFFile(path)).graph, PROMPT, "f16")
-            backend = KernelBackend(program, native.runner(), native.config, PROMPT, native.info(""), lambda *_: None)
+            program = native.compile(models.load(GGUFFile(path)).graph, PROMPT, "f16")
+            backend = native.open().load(program)
             rounds = [
                 [ours(backend, PROMPT, backend.chunk), ours(backend, TOKENS, 1), *theirs(path, native.threads)]
                 for _ in range(ROUNDS)

@@ -8,23 +8,23 @@ generating loop takes but the wait for the GPU.
 import statistics
 import time
 
-import numpy as np
-
 from mobile_llm import LLM
+from mobile_llm.compiler.batch import Batch, Extension
+from mobile_llm.compiler.program import Extent
 from mobile_llm.device.driver import load_opencl
 from mobile_llm.models.shapes import RandomFile
 from mobile_llm.runtime.gpu_runner import GPURunner
-from mobile_llm.runtime.kernel_backend import KernelBackend
+from mobile_llm.runtime.kernel_executable import KernelExecutable
 
 TOKENS = 200
 
 
 def main() -> None:
     with LLM(RandomFile("360M", layers=30, vocabulary=151936), device="gpu", speculate=False) as llm:
-        backend, enqueue = llm.backend, load_opencl().enqueue_nd_range_kernel
-        assert isinstance(backend, KernelBackend) and isinstance(backend.runner, GPURunner)
+        backend, enqueue = llm.executable, load_opencl().enqueue_nd_range_kernel
+        assert isinstance(backend, KernelExecutable) and isinstance(backend.runner, GPURunner)
         runner, bucket, host, bare = backend.runner, backend.program.buckets[1], [], []
-        work = runner.prepare([(launch, launch.groups(1, 0)) for launch in (*bucket.body, *bucket.head)])
+        work = runner.prepare([(launch, launch.groups(Extent(1))) for launch in (*bucket.body, *bucket.head)])
         reply = llm.generate([1, 300, 301], max_tokens=TOKENS, ignore_eos=True, seed=0)
         for _ in range(TOKENS - 1):
             runner.wait()
@@ -33,9 +33,13 @@ def main() -> None:
             host.append(time.perf_counter() - began)
         reply.close()
         calls = [call for some in work for call in some]
+        llm.reset()
+        cache = backend.new_cache()
+        cache.reserve(sequence := cache.new_sequence(), 1)
+        step = Batch([Extension(sequence, [1])]).step(backend.program.retentions, [0])
         for _ in range(TOKENS):
             runner.start([])  # so that the write waits for the last turn
-            runner.write(backend.program.step, np.array([0, 1, 0, 1, 1], np.int32))
+            runner.write(backend.program.step, step)
             began = time.perf_counter()
             for call in calls:
                 enqueue(*call)

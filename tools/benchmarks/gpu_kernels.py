@@ -10,6 +10,7 @@ before and after each family. --tuned takes the best of the shapes that tuning o
 
 import argparse
 import statistics
+from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,12 +18,13 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from mobile_llm import graph as ops
 from mobile_llm.apps.bench.bandwidth import Bandwidth, run_seconds
-from mobile_llm.compiler import lower
-from mobile_llm.compiler.program import Buffer, Groups, Launch, buffers_of
+from mobile_llm.compiler import compile_graph, ops
+from mobile_llm.compiler.batch import Batch, Extension, SequenceState
+from mobile_llm.compiler.program import Buffer, Extent, Groups, Launch, buffers_of
 from mobile_llm.device.driver import find_devices
 from mobile_llm.kernels import families
+from mobile_llm.kernels.abi import PAGE
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.runtime.gpu_runner import GPURunner
 from mobile_llm.weights.quants.types import QUANTS
@@ -49,22 +51,26 @@ def matrix_work(config: GPUConfig, type: Type, weights: Buffer, max_alloc: int) 
     """The launch for a head of this type that fills `weights`, and the bytes that its file would have."""
     block, size = GGML_QUANT_SIZES[type]
     head = unread(type, int(weights.nbytes / 1.05) // (COLS // block * size) // 64 * 64, COLS)
-    program = lower(ops.Graph(ops.Embed(unread(Type.F16, 1, COLS)), head), config, 64, "f16", max_alloc)
+    program = compile_graph(ops.with_head(ops.Embed(unread(Type.F16, 1, COLS)), head), config, 64, "f16", max_alloc)
     (launch,) = (launch for launch in program.buckets[1].head if launch.kernel.name.startswith("matvec"))
     launch.arguments = [weights if isinstance(a, Buffer) and a.role == "weights" else a for a in launch.arguments]
-    return [(launch, launch.groups(1, 0))], head.nbytes
+    return [(launch, launch.groups(Extent(1)))], head.nbytes
 
 
 def attention_work(config: GPUConfig, context: int, max_alloc: int) -> tuple[Work, int]:
     """The launches for the last position, and the bytes of their caches."""
     x = ops.Embed(unread(Type.F16, 1, (HEADS + 2 * KV_HEADS) * HEAD_SIZE))
     q, k, v = x.split(HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE)
-    hidden: ops.Op = q
+    hidden = q
     for _ in range(LAYERS):
         hidden = ops.Attention(hidden, k, v, ops.Cache(KV_HEADS, HEAD_SIZE), HEAD_SIZE**-0.5)
-    program = lower(ops.Graph(hidden, unread(Type.F16, 32, hidden.width)), config, context, "f16", max_alloc)
-    program.step.content = lambda: [np.array([context - 1, 1, 0, 1], np.int32)]
-    work = [(launch, launch.groups(1, (context - 1) // program.span)) for launch in program.buckets[1].body]
+    program = compile_graph(
+        ops.with_head(hidden, unread(Type.F16, 32, hidden.width)), config, context, "f16", max_alloc
+    )
+    pages = array("H", range(-(-context // PAGE)))
+    sequence = SequenceState(context - 1, dict.fromkeys(program.retentions, pages))
+    program.step.content = lambda: [Batch([Extension(sequence, [0])]).step(program.retentions, [])]
+    work = [(launch, launch.groups(Extent(1, 1, (context - 1) // program.split))) for launch in program.buckets[1].body]
     return work, sum(state.buffer.nbytes for state in program.states)
 
 

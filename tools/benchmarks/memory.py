@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from mobile_llm import LLM, models
-from mobile_llm.compiler import lower
+from mobile_llm.compiler import compile_graph
 from mobile_llm.kernels import cpu
 from mobile_llm.models.shapes import TYPES, RandomFile
 from mobile_llm.runtime.runner import fill
@@ -25,7 +25,8 @@ def peak(model: Path, device: str, tokens: int) -> None:
     with LLM(model, device=device) as llm:
         llm.generate(list(range(300, 300 + tokens)), max_tokens=8, ignore_eos=True).read()
         used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        cache, info = llm.backend.snapshot(whole=True).nbytes, llm.info
+        session = llm.scheduler.session
+        cache, info = session.cache.nbytes([entry.state for entry in session.prompts.entries]), llm.info
     with GGUFFile(model) as file:
         weights = sum(tensor.nbytes for tensor in file.tensors.values())
     print(
@@ -40,7 +41,7 @@ def loading(types: list[str]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             RandomFile("1B", type, layers=1, vocabulary=1024).write(Path(folder, "model.gguf"))
             with GGUFFile(Path(folder, "model.gguf")) as file:
-                program = lower(models.load(file).graph, cpu.CONFIGS[-1], 64, "f16", 1 << 30)
+                program = compile_graph(models.load(file).graph, cpu.CONFIGS[-1], 64, "f16", 1 << 30)
                 weights, seconds = [buffer for buffer in program.buffers if buffer.role == "weights"], []
                 for _ in range(3):
                     start = time.perf_counter()

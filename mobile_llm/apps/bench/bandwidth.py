@@ -16,10 +16,10 @@ from mobile_llm.device.driver import load_opencl
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.kernels import library
-from mobile_llm.runtime.base import Backend
-from mobile_llm.runtime.cpu_runner import NativeRunner, PoCLRunner
+from mobile_llm.runtime.cpu_runner import CPURunner
+from mobile_llm.runtime.executable import Executable
 from mobile_llm.runtime.gpu_runner import GPURunner
-from mobile_llm.runtime.kernel_backend import KernelBackend
+from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.runtime.runner import Runner
 
 MIB = 1 << 20
@@ -44,7 +44,7 @@ class Bandwidth:
     """
 
     def __init__(self, runner: Runner, nbytes: int | None = None) -> None:
-        assert isinstance(runner, GPURunner | NativeRunner | PoCLRunner)
+        assert isinstance(runner, GPURunner | CPURunner)
         self._runner, self._expected = runner, 0
         self.nbytes = nbytes or probe_bytes()
         lanes, largest = 1, self.nbytes
@@ -60,7 +60,7 @@ class Bandwidth:
             steps, groups = run // (16 * kernel.vector * kernel.lanes), (piece.nbytes // run, 1, 1)
             gap, stride = (kernel.lanes, 4 * kernel.lanes) if streams == 1 else (steps * kernel.lanes, kernel.lanes)
             sums = Buffer("floats", 4 * groups[0] * kernel.lanes)
-            return Launch(kernel, [piece, steps, gap, stride, sums], lambda *_: groups), groups
+            return Launch(kernel, [piece, steps, gap, stride, sums], lambda _: groups), groups
 
         patterns = [[reading(piece, *pattern) for piece in pieces] for pattern in PATTERNS]
         launches = [launch for work in patterns for launch, _ in work]
@@ -75,9 +75,9 @@ class Bandwidth:
             raise
 
     @classmethod
-    def beside(cls, backend: Backend, nbytes: int | None = None) -> Self | None:
-        """On the same device, compiler and count of threads as a backend. None for NumPy."""
-        return cls(_twin(backend.runner), nbytes) if isinstance(backend, KernelBackend) else None
+    def beside(cls, executable: Executable, nbytes: int | None = None) -> Self | None:
+        """On the same device and count of threads as an executable. None for NumPy."""
+        return cls(_twin(executable.runner), nbytes) if isinstance(executable, KernelExecutable) else None
 
     def measure(self, seconds: float = 0.25) -> float:
         """Bytes a second, on average over about this long."""
@@ -158,7 +158,5 @@ def upload_speeds(profile: Profile, device: Any) -> dict[str, float]:
 def _twin(runner: Runner) -> Runner:
     if isinstance(runner, GPURunner):
         return GPURunner(runner.config, runner.profile, runner.device)
-    if isinstance(runner, PoCLRunner):
-        return PoCLRunner(runner.config, runner.threads, runner.profile, runner.device)
-    assert isinstance(runner, NativeRunner)
-    return NativeRunner(runner.config, runner.threads)
+    assert isinstance(runner, CPURunner)
+    return CPURunner(runner.config, runner.threads)

@@ -14,7 +14,7 @@ import numpy as np
 from mobile_llm.apps.bench.bandwidth import run_seconds
 from mobile_llm.apps.bench.speed import Bench
 from mobile_llm.compiler.program import Buffer, Groups, Launch, buffers_of
-from mobile_llm.runtime.kernel_backend import KernelBackend
+from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.runtime.runner import Runner
 
 DECODE_STEPS = 16
@@ -31,27 +31,27 @@ class Total:
 
 
 class Recorder:
-    """While it is entered, it stands between a backend and its runner, and keeps each submission with its inputs."""
+    """While entered, it stands between an executable and its runner, and keeps each submission with its inputs."""
 
-    def __init__(self, backend: KernelBackend) -> None:
-        self._backend, self._runner = backend, backend.runner
+    def __init__(self, executable: KernelExecutable) -> None:
+        self._executable, self._runner = executable, executable.runner
         self._inputs: dict[Buffer, np.ndarray] = {}
         self._submissions: list[tuple[Work, dict[Buffer, np.ndarray]]] = []
 
     def __enter__(self) -> Self:
-        self._backend.use_runner(cast(Runner, self))
+        self._executable.use_runner(cast(Runner, self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._backend.use_runner(self._runner)
+        self._executable.use_runner(self._runner)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runner, name)
 
-    def write(self, buffer: Buffer, values: np.ndarray) -> None:
+    def write(self, buffer: Buffer, values: np.ndarray, start: int = 0) -> None:
         if buffer.role == "input":
             self._inputs[buffer] = values
-        self._runner.write(buffer, values)
+        self._runner.write(buffer, values, start)
 
     def prepare(self, work: Work) -> tuple[Work, Any]:
         return work, self._runner.prepare(work)
@@ -61,7 +61,7 @@ class Recorder:
         self._runner.start(prepared[1])
 
     def replay(self, repeats: int) -> dict[str, Any]:
-        """For one of `repeats` like pieces of work, the slowest kernel first. It spoils the backend's state."""
+        """For one of `repeats` like pieces of work, the slowest kernel first. It spoils the executable's state."""
         empty = statistics.median(self._seconds([], self._inputs) for _ in range(EMPTY_SUBMISSIONS))
         totals: dict[str, Total] = defaultdict(Total)
         for work, inputs in self._submissions:
@@ -93,9 +93,9 @@ class Recorder:
 
 def profile(bench: Bench) -> dict[str, Any]:
     """For the whole prompt, and for one decoded token. The model is closed afterwards."""
-    backend, steps = bench.llm.backend, min(bench.workload.tokens, DECODE_STEPS)
-    assert isinstance(backend, KernelBackend)
-    prefill, decode = Recorder(backend), Recorder(backend)
+    executable, steps = bench.llm.executable, min(bench.workload.tokens, DECODE_STEPS)
+    assert isinstance(executable, KernelExecutable)
+    prefill, decode = Recorder(executable), Recorder(executable)
     with bench:
         bench.prefill(prefill)
         bench.decode(steps, decode)

@@ -7,14 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from mobile_llm import graph as ops
 from mobile_llm.apps.bench.bandwidth import Bandwidth
 from mobile_llm.engine.llm import LLM
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.graph import KVType
-from mobile_llm.weights.tensor import Tensor
+from mobile_llm.graph import Graph, KVType
 
 WARM_UP_TOKENS = 4
 LONGEST_PROBE = 1.0  # seconds; up to this, the bandwidth is measured for as long as the decoding took
@@ -55,7 +52,7 @@ class Bench:
         if self._llm is None:
             self._llm = llm = self._opened.enter_context(self._open_llm())
             llm.speculate, llm.progress = False, None
-            self._backend = llm.backend
+            self._executable = llm.executable
             self._ids = np.random.default_rng(0).integers(llm.vocabulary, size=self.workload.context).tolist()
         return self._llm
 
@@ -88,7 +85,7 @@ class Bench:
 
     def _open_bandwidth(self) -> Bandwidth | None:
         try:
-            bandwidth = Bandwidth.beside(self.llm.backend)
+            bandwidth = Bandwidth.beside(self.llm.executable)
         except MobileLLMError as error:
             self.llm.notify(f"The bandwidth could not be measured: {str(error).rstrip('.')}.")
             return None
@@ -96,16 +93,15 @@ class Bench:
 
     def _timed(self, read: int, sampled: int, within: contextlib.AbstractContextManager[object] | None) -> float:
         llm, depth = self.llm, self.workload.depth
+        llm.scheduler.forget(keep=self._ids[:depth])
         if depth:
             llm.generate(self._ids[:depth], max_tokens=0).read()
-        else:
-            llm.reset()
         llm.governor.sensors.settled()  # or the reply would wait for a reading, on the clock
         rested = llm.governor.rested_seconds
         reply = llm.generate(self._ids[: depth + read], max_tokens=sampled, ignore_eos=True, seed=0)
         with within or contextlib.nullcontext():
             reply.read()
-        if llm.backend is not self._backend:
+        if llm.executable is not self._executable:
             raise MobileLLMError("The device failed during the benchmark. `mobile-llm doctor` may show why.")
         if llm.governor.low_battery:
             raise MobileLLMError("The battery is too low for a benchmark. Plug in, or lower --min-battery.")
@@ -135,24 +131,12 @@ def figures(rounds: list[Round], workload: Workload, token_bytes: int) -> dict[s
     }
 
 
-def weight_bytes(graph: ops.Graph) -> int:
+def weight_bytes(graph: Graph) -> int:
     """What one token reads of the weights, as the file stores them: of an embedding table, only its own row."""
-    total = graph.head.nbytes
-    for op in graph.ops:
-        if isinstance(op, ops.Embed):
-            total += op.table.row_bytes
-            continue
-        for value in vars(op).values():
-            parts = value if isinstance(value, tuple) else [value]
-            total += sum(part.nbytes for part in parts if isinstance(part, Tensor | np.ndarray))
-    return total
+    return sum(op.weight_bytes for op in graph.ops)
 
 
-def state_bytes(graph: ops.Graph, kv: KVType, workload: Workload) -> int:
+def state_bytes(graph: Graph, kv: KVType, workload: Workload) -> int:
     """The live KV cache and the recurrent state, each counted once, on average over the decode steps."""
-    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[kv.upper()]]
-    held = np.arange(workload.depth, workload.depth + workload.tokens) + 1
-    caches = {op.cache for op in graph.ops if isinstance(op, ops.Attention)}
-    values = sum(2 * each.kv_heads * each.head_size * held.clip(1, each.window).mean() for each in caches)
-    floats = sum(op.k.width // op.key_heads * op.width for op in graph.ops if isinstance(op, ops.DeltaRule))
-    return round(values * size / block) + 4 * floats
+    lengths = range(workload.depth + 1, workload.depth + workload.tokens + 1)
+    return round(sum(state.bytes_read(length, kv) for state in graph.states for length in lengths) / len(lengths))

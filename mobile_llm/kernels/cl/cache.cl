@@ -1,6 +1,6 @@
 // A layer's keys and values, and how new ones get there.
 //
-// The cache is [page][KV head] records of PAGE positions; with a window, pages form a ring. A record is
+// The cache is [page][KV head], and a sequence's page table says which page holds each PAGE of its positions. There are
 //     key codes [code][position], value codes [position][code], key scales [block][position], value scales [position][block]
 // so a vector runs along positions when scoring, and along a head when mixing. A code is a half (KV_BITS 16), or a
 // byte under a half scale for each 32 values, as in Q8_0 and Q4_0. A byte of nibbles holds a value and the one
@@ -12,11 +12,11 @@
 #define VALUE_CODES (PAGE * CODE_BYTES)
 #define KEY_SCALES (2 * PAGE * CODE_BYTES)
 #define VALUE_SCALES (KEY_SCALES + PAGE * SCALE_BYTES)
-#define page_of(position, head) (cache + ((position) / PAGE % pages * kv_heads + (head)) * PAGE_BYTES)
+#define page_of(table, position, head) (cache + (((global const ushort *)step)[(table) + (position) / PAGE] * (uint)kv_heads + (head)) * PAGE_BYTES)
 #define code_of(i) (KV_BITS == 4 ? (i) / (2 * VECTOR) * VECTOR + (i) % VECTOR : (i))
 
-#define CACHE global uchar *cache, int pages, int kv_heads, int first_kv_head, global const float *turns, float eps
-#define PASS_CACHE cache, pages, kv_heads, first_kv_head, turns, eps
+#define CACHE global uchar *cache, int table_word, int kv_heads, int first_kv_head, global const float *rope_table, float eps
+#define PASS_CACHE cache, table_word, kv_heads, first_kv_head, rope_table, eps
 #define NEW_KV global const float *k, int k_at, int k_stride, global const float *v, int v_at, int v_stride, global const float *k_norm, global const float *v_norm
 #define PASS_NEW_KV k, k_at, k_stride, v, v_at, v_stride, k_norm, v_norm
 
@@ -31,12 +31,12 @@ INLINE float head_factor(global const float *head, float eps) {
     return 1.0f / root(inner_product(head, head, HEAD_SIZE) / HEAD_SIZE + eps);
 }
 
-// to = rope(from * factor * weight), by all the lanes. An angle is the sum of two from `turns`, whose rows are
-// [cosines, sines]: TURN_STEP rows for position % TURN_STEP, then one for each position / TURN_STEP.
+// to = rope(from * factor * weight), by all the lanes. An angle is the sum of two from `rope_table`, whose rows are
+// [cosines, sines]: ROPE_STEP rows for position % ROPE_STEP, then one for each position / ROPE_STEP.
 INLINE void prepare_head(local float *restrict to, global const float *restrict from, float factor, int normed,
-                         global const float *restrict weight, int pairs, global const float *restrict turns, int position) {
-    global const float *fine = turns + position % TURN_STEP * 2 * pairs;
-    global const float *coarse = turns + (TURN_STEP + position / TURN_STEP) * 2 * pairs;
+                         global const float *restrict weight, int pairs, global const float *restrict rope_table, int position) {
+    global const float *fine = rope_table + position % ROPE_STEP * 2 * pairs;
+    global const float *coarse = rope_table + (ROPE_STEP + position / ROPE_STEP) * 2 * pairs;
     for (int i = lane; i < pairs; i += LANES) {
         int first = NEOX ? i : 2 * i, second = NEOX ? i + pairs : 2 * i + 1;
         float cosine = (fine[i] * coarse[i] - fine[pairs + i] * coarse[pairs + i]) * factor;
@@ -51,8 +51,8 @@ INLINE void prepare_head(local float *restrict to, global const float *restrict 
 }
 
 // A few channels of a key are far larger than the rest, and would leave them nothing of 4 bits. So each 32 values of
-// keys and queries are turned by the Walsh-Hadamard matrix, which spreads those out and keeps every score.
-INLINE void spread(local float *values, int count) {
+// keys and queries are rotated by the Walsh-Hadamard matrix, which spreads those out and keeps every score.
+INLINE void hadamard(local float *values, int count) {
 #if KV_BITS == 4
     for (int apart = 1; apart < 32; apart *= 2) {
         sync();
@@ -85,8 +85,8 @@ INLINE void encode_head(local const float *head, local floats *work, global ucha
             high = max_floats(high, value), low = max_floats(low, -value), poison += value - value;
         }
         float above = largest_of(high), below = largest_of(low);
-        float d = KV_BITS == 8 ? GREATER(above, below) / 127.0f : (above >= below ? above : -below) / -8.0f;
-        d = LESSER(GREATER(d, -65504.0f), 65504.0f);
+        float d = KV_BITS == 8 ? MAX(above, below) / 127.0f : (above >= below ? above : -below) / -8.0f;
+        d = MIN(MAX(d, -65504.0f), 65504.0f);
         inverses[block] = d > 1e-30f || d < -1e-30f ? 1.0f / d : 0.0f;
         local ushort *rounded = (local ushort *)work + block * VECTOR;
         store_halves((floats)(d + sum_of(poison)), rounded);
@@ -99,7 +99,7 @@ INLINE void encode_head(local const float *head, local floats *work, global ucha
         for (int nibble = 0; nibble < 8 / KV_BITS; nibble++) {
             int own = KV_BITS == 8 ? i : (i / VECTOR * 2 + nibble) * VECTOR + i % VECTOR;
             int level = as_int(head[own] * inverses[own / 32] + 12582912.0f) - 0x4B400000;
-            code |= KV_BITS == 8 ? LESSER(GREATER(level, -127), 127) : LESSER(GREATER(level + 8, 0), 15) << 4 * nibble;
+            code |= KV_BITS == 8 ? MIN(MAX(level, -127), 127) : MIN(MAX(level + 8, 0), 15) << 4 * nibble;
         }
         codes_at[i * apart] = (uchar)code;
     }
@@ -108,15 +108,16 @@ INLINE void encode_head(local const float *head, local floats *work, global ucha
 }
 
 // `work` has room for 2 * PADDED floats.
-INLINE void store_kv(local floats *work, int head, int token, int position, NEW_KV, CACHE) {
+INLINE void store_kv(local floats *work, global const int *step, int head, int token, NEW_KV, CACHE) {
+    int position = token_entry(token, TOKEN_POSITION);
     k += k_at + token * k_stride + (first_kv_head + head) * HEAD_SIZE;
     v += v_at + token * v_stride + (first_kv_head + head) * HEAD_SIZE;
-    global uchar *page = page_of(position, head);
+    global uchar *page = page_of(token_entry(token, table_word), position, head);
     local float *prepared = (local float *)work + PADDED;
     int slot = position % PAGE;
-    prepare_head(prepared, k, K_NORM ? head_factor(k, eps) : 1.0f, K_NORM, k_norm, PAIRS, turns, position);
-    spread(prepared, PADDED);
+    prepare_head(prepared, k, K_NORM ? head_factor(k, eps) : 1.0f, K_NORM, k_norm, PAIRS, rope_table, position);
+    hadamard(prepared, PADDED);
     encode_head(prepared, work, page + slot * (KV_BITS == 16 ? 2 : 1), page + KEY_SCALES + slot * 2, PAGE);
-    prepare_head(prepared, v, V_NORM ? head_factor(v, eps) : 1.0f, V_NORM, v_norm, 0, turns, position);
+    prepare_head(prepared, v, V_NORM ? head_factor(v, eps) : 1.0f, V_NORM, v_norm, 0, rope_table, position);
     encode_head(prepared, work, page + VALUE_CODES + slot * CODE_BYTES, page + VALUE_SCALES + slot * SCALE_BYTES, 1);
 }

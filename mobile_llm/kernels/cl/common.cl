@@ -1,23 +1,15 @@
 // Helpers for every kernel, on top of a prelude.
 
-// The first words of the `step` buffer, which the host writes for each submission.
-#define POSITION 0      // of the first token
-#define COUNT 1         // of tokens
-#define FIRST_OUTPUT 2  // the first token that the head takes
-#define OUTPUTS 3       // how many it takes
-#define TOKEN_IDS 4
+// The step buffer and q8 blocks are laid out in abi.py, whose constants are macros here.
+#define token_entry(token, word) step[STEP_HEADER + (token) * TOKEN_WORDS + (word)]
+#define sequence_start(i) token_entry(i, FIRST_TOKEN)
+#define sequence_end(i) ((i) + 1 < step[STEP_SEQUENCES] ? sequence_start((i) + 1) : step[STEP_TOKENS])
 
-// 32 activations as int8 are a record of 12 words: 8 of values, then these. Records lie as [block][token].
-#define RECORD 12
-#define RECORD_SCALE 8       // float
-#define RECORD_SUM 9         // of the 32 values
-#define RECORD_FIRST_SUM 10  // of the first 16
-#define RECORD_FLOAT_SUM 11
 #define PER_BLOCK (32 / VECTOR)
 
 #define LOWEST -3e38f  // some compilers mishandle infinity
-#define LESSER(a, b) ((a) < (b) ? (a) : (b))
-#define GREATER(a, b) ((a) > (b) ? (a) : (b))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define PLUS(a, b) ((a) + (b))
 #define PRAGMA(text) _Pragma(#text)
@@ -85,7 +77,7 @@ INLINE floats activate(floats x, int activation) {
     return activation == ACTIVATION_sigmoid ? sigmoid(x) : x;
 }
 
-INLINE void quantize(const floats *values, global uint *record) {
+INLINE void quantize(const floats *values, global uint *q8_block) {
     ints bits = 0;  // compared as integers, so that a NaN wins and reaches the scale
 #pragma unroll
     for (int i = 0; i < PER_BLOCK; i++) bits = max_ints(bits, as_ints(values[i]) & 0x7FFFFFFF);
@@ -95,38 +87,36 @@ INLINE void quantize(const floats *values, global uint *record) {
 #pragma unroll
     for (int i = 0; i < PER_BLOCK; i++) {
         ints rounded = nearest(values[i] * inverse);
-        ((global codes *)record)[i] = to_codes(rounded);
+        ((global codes *)q8_block)[i] = to_codes(rounded);
         all += rounded;
         first += rounded & (IOTA + i * VECTOR < 16);
     }
     int sum = int_sum_of(all);
-    record[RECORD_SCALE] = as_uint(peak * (1.0f / 127.0f));
-    record[RECORD_SUM] = sum;
-    record[RECORD_FIRST_SUM] = int_sum_of(first);
-    record[RECORD_FLOAT_SUM] = as_uint((float)sum);
+    q8_block[Q8_SCALE] = as_uint(peak * (1.0f / 127.0f));
+    q8_block[Q8_SUM] = sum;
+    q8_block[Q8_FIRST_SUM] = int_sum_of(first);
+    q8_block[Q8_FLOAT_SUM] = as_uint((float)sum);
 }
 
-// A result is wanted as floats, as records, or as both.
-#define AS_FLOATS 1
-#define AS_RECORDS 2
-#define RESULT global float *out, int out_stride, global uint *records, int record_tokens
-#define emit(forms, values, token, column, count) emit_block(forms, values, token, column, count, out, out_stride, records, record_tokens)
+// A result is wanted as floats, as q8 blocks, or as both.
+#define RESULT global float *out, int out_stride, global uint *q8, int q8_tokens
+#define emit(forms, values, token, column, count) emit_block(forms, values, token, column, count, out, out_stride, q8, q8_tokens)
 
 // The 32 values from `column` on, of which `count` exist. Those that do not must be 0.
 INLINE void emit_block(int forms, const floats *values, int token, int column, int count, RESULT) {
-    if (forms & AS_RECORDS) quantize(values, records + ((column >> 5) * record_tokens + token) * RECORD);
+    if (forms & AS_Q8) quantize(values, q8 + ((column >> 5) * q8_tokens + token) * Q8_WORDS);
     if (forms & AS_FLOATS) {
         EACH_OF(i, PER_BLOCK, store_some(values[i], out + token * out_stride + column + i * VECTOR, count - i * VECTOR))
     }
 }
 
-// Matrix kernels read a record as 3 vectors of 4 words, from a buffer unless the family has another way.
-#ifndef RECORDS
-#define RECORDS global const uint4 *restrict
-#define RECORD_CURSOR global const uint4 *
-#define seek_record(records, index) ((records) + (index))
-#define fetch_record(records, cursor) (*(cursor))
+// Matrix kernels read a q8 block as 3 vectors of 4 words, from a buffer unless the family has another way.
+#ifndef Q8_BLOCKS
+#define Q8_BLOCKS global const uint4 *restrict
+#define Q8_CURSOR global const uint4 *
+#define seek_q8(q8, index) ((q8) + (index))
+#define fetch_q8(q8, cursor) (*(cursor))
 #endif
 
 // The left side of a matrix product, in the forms that its weights need.
-#define INPUTS global const float *restrict x_floats, int x_stride, RECORDS x_records
+#define INPUTS global const float *restrict x_floats, int x_stride, Q8_BLOCKS x_q8

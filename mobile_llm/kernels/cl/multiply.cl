@@ -18,7 +18,7 @@ INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, int cols
         FETCH_AHEAD(at, WORDS);
         floats w[STEP];
 #ifdef ON_CHIP  // 4 weights at a time, against one load of each token's inputs
-#define MEET_FOUR(t) { \
+#define MULTIPLY_TOKEN_FOUR(t) { \
     float4 four = *(global const float4 *)(x + t * x_stride + j); \
     sums[t] = MAD(w[1], (floats)four.y, MAD(w[0], (floats)four.x, sums[t])); \
     sums[t] = MAD(w[3], (floats)four.w, MAD(w[2], (floats)four.z, sums[t])); \
@@ -26,7 +26,7 @@ INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, int cols
         EACH(upper, 2) {
             int j = 4 * upper;
             EACH(i, 4) w[i] = weight(weights, at, j + i);
-            TIMES(TOKENS, MEET_FOUR)
+            TIMES(TOKENS, MULTIPLY_TOKEN_FOUR)
         }
 #else
 #pragma unroll
@@ -41,16 +41,16 @@ INLINE void multiply(floats *sums, WEIGHTS weights, int row, int slice, int cols
 #endif
     }
 #else
-    RECORD_CURSOR x = seek_record(x_records, (slice * BLOCKS * RECORD_TOKENS + token) * 3);
+    Q8_CURSOR x = seek_q8(x_q8, (slice * BLOCKS * Q8_TOKENS + token) * 3);
 #pragma nounroll
     for (int step = slice; step < STEPS; step += SLICES) {
 #ifdef ON_CHIP
-        multiply_step(sums, weights, at, x_records, &x, cols, count, on_chip);
-        x += (SLICES - 1) * BLOCKS * RECORD_TOKENS * 3;
+        multiply_step(sums, weights, at, x_q8, &x, cols, count, on_chip);
+        x += (SLICES - 1) * BLOCKS * Q8_TOKENS * 3;
 #else
         UNROLLED(UNROLL)
-        for (int block = 0; block < BLOCKS; block++) multiply_block(sums, weights, at, block, x + block * RECORD_TOKENS * 3, count);
-        x += SLICES * BLOCKS * RECORD_TOKENS * 3;
+        for (int block = 0; block < BLOCKS; block++) multiply_block(sums, weights, at, block, x + block * Q8_TOKENS * 3, count);
+        x += SLICES * BLOCKS * Q8_TOKENS * 3;
 #endif
         at += SLICES * NEXT_STEP;
     }

@@ -90,19 +90,19 @@ INLINE void block_scales(floats *scales, floats *minima, WEIGHTS weights, CURSOR
     scales_under(step_d, step_m, scales, minima, weights, at, block);
 }
 
-// `facts` is the end of an activation record: its scale and sums.
-INLINE int group_sum(uint4 facts, int group) {
-    return GROUPS == 1 ? (int)facts.y : group ? (int)(facts.y - facts.z) : (int)facts.z;
+// `metadata` is the end of an activation q8 block: its scale and sums.
+INLINE int group_sum(uint4 metadata, int group) {
+    return GROUPS == 1 ? (int)metadata.y : group ? (int)(metadata.y - metadata.z) : (int)metadata.z;
 }
 
 // Adds one block's part to a token's sums. Each of `products` must have started from -OFFSET * group_sum.
-INLINE floats add_block(floats sums, const dots *products, const floats *scales, const floats *minima, uint4 facts) {
+INLINE floats add_block(floats sums, const dots *products, const floats *scales, const floats *minima, uint4 metadata) {
     floats part = dots_to_floats(products[0]) * scales[0];
     if (GROUPS == 2) part = MAD(dots_to_floats(products[GROUPS - 1]), scales[GROUPS - 1], part);
 #pragma unroll
     for (int g = 0; g < GROUPS * HAS_MINIMUM; g++)
-        part = MAD(minima[g], (floats)(GROUPS == 1 ? as_float(facts.w) : (float)group_sum(facts, g)), part);
-    return MAD(part, (floats)as_float(facts.x), sums);
+        part = MAD(minima[g], (floats)(GROUPS == 1 ? as_float(metadata.w) : (float)group_sum(metadata, g)), part);
+    return MAD(part, (floats)as_float(metadata.x), sums);
 }
 
 #endif

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from mobile_llm.graph import Add, Graph, Op
+from mobile_llm.compiler.ops import Add
+from mobile_llm.graph import Graph, Op
 from mobile_llm.models.layers import attention, embed, feed_forward, norm, output
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import Block, Source

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mobile_llm.graph import Add, Attention, Cache, Embed, Gate, Graph, Op, Slice
+from mobile_llm.compiler.ops import Add, Attention, Cache, Embed, Gate
+from mobile_llm.graph import Graph, Op, Slice
 from mobile_llm.models.architectures.gemma2 import layer
 from mobile_llm.models.layers import embed, linear, norm, output, project_qkv, qk_norms, qkv_rows
 from mobile_llm.models.rope import local_rope, read_rope
@@ -66,7 +67,9 @@ def layer_inputs(model: Source, embedding: Embed) -> list[Slice]:
     if not size:
         return []
     width = size * model.layers
-    looked_up = Embed(model.tensor("per_layer_token_embd.weight", embedding.table.rows, width), size**0.5)
+    looked_up = Embed(
+        model.tensor("per_layer_token_embd.weight", embedding.table.rows, width), size**0.5, replaceable=False
+    )
     projected = replace(linear(model, embedding, {"per_layer_model_proj": width}), scale=model.width**-0.5)
     mixed = Add(looked_up, norm(model, "per_layer_proj_norm", projected, size), scale=0.5**0.5)
     return mixed.split(*[size] * model.layers)

@@ -1,6 +1,7 @@
 """Granite: Llama with a scale on the embedding, the scores, each branch and the logits."""
 
-from mobile_llm.graph import Add, Graph, Op
+from mobile_llm.compiler.ops import Add
+from mobile_llm.graph import Graph, Op
 from mobile_llm.models.layers import attention, embed, feed_forward, norm, output
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import Source

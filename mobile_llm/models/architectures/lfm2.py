@@ -1,6 +1,7 @@
 """LFM2 and LFM2.5: gated short convolutions, with attention only in the layers that have KV heads."""
 
-from mobile_llm.graph import Conv, Gate, Graph, Op
+from mobile_llm.compiler.ops import Conv, Gate
+from mobile_llm.graph import Graph, Op
 from mobile_llm.models.layers import attention, decoder, linear, qk_norms
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import MAX_TAPS, Block, Source

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mobile_llm.graph import Attention, Cache, Conv, DeltaRule, Gate, Graph, Matmul, Op, Rope
+from mobile_llm.compiler.ops import Attention, Cache, Conv, DeltaRule, Gate, Matmul, Rope
+from mobile_llm.graph import Graph, Op
 from mobile_llm.models.layers import decoder, fused_or_apart, linear, norm, project_qkv, qk_norms, qkv_rows
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_TAPS, Block, Source

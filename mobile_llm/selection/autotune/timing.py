@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mobile_llm import graph as ops
+from mobile_llm.compiler.batch import Batch, Extension
 from mobile_llm.device import child, ram
 from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Graph, KVType, Op
-from mobile_llm.runtime.kernel_backend import KernelBackend
+from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.selection import budget, crash_sentinel
 from mobile_llm.selection.selftest import verdicts
 from mobile_llm.selection.synthetic import parcel, synthetic_model
@@ -73,13 +73,13 @@ def race(
 
 def sample(graph: Graph) -> tuple[Graph, float]:
     """The first layers and as large a share of the head, and that share."""
-    stream, op = set(), graph.hidden.inputs[0]
-    while isinstance(op, ops.Add):
+    body, stream, op = graph.ops[:-1], set(), graph.outputs["hidden"].inputs[0]
+    while op.residual:
         stream.add(op)
-        op = op.x
-    sums = list(itertools.accumulate(budget.bytes_of(budget.matrices_of(op)) for op in graph.ops))
-    wanted = sums[-1] * min(SAMPLE_BYTES, ram.available_bytes() // 4) / budget.bytes_of(budget.matrices(graph))
-    ends = ((op, done) for op, done in zip(graph.ops, sums, strict=True) if op in stream and done >= wanted)
+        op = op.residual
+    sums = list(itertools.accumulate(budget.bytes_of(op.matrices) for op in body))
+    wanted = sums[-1] * min(SAMPLE_BYTES, ram.available_bytes() // 4) / budget.bytes_of(graph.matrices)
+    ends = ((op, done) for op, done in zip(body, sums, strict=True) if op in stream and done >= wanted)
     last, done = next(ends, (None, sums[-1]))
     return synthetic_model(graph, max(1, graph.vocabulary * done // sums[-1]), last=last), done / sums[-1]
 
@@ -95,14 +95,12 @@ def _race(targets: list[Target], parcel: tuple[list[Op], Graph], share: float, k
                 return
 
 
-def _open(target: Target, graph: Graph, kv: KVType) -> KernelBackend:
-    program = target.lower(graph, CONTEXT, kv)
+def _open(target: Target, graph: Graph, kv: KVType) -> KernelExecutable:
+    program = target.compile(graph, CONTEXT, kv)
     for buffer in program.buffers:
         if buffer.role == "weights" and buffer.content:
             buffer.content = partial(_repeated, buffer.content, buffer.nbytes)
-    return KernelBackend(
-        program, target.runner(), target.config, CONTEXT, target.info(""), lambda *_: child.report(None)
-    )
+    return target.open().load(program, lambda *_: child.report(None))
 
 
 def _repeated(content: Callable[[], Iterable[np.ndarray]], nbytes: int) -> Iterator[np.ndarray]:
@@ -111,12 +109,12 @@ def _repeated(content: Callable[[], Iterable[np.ndarray]], nbytes: int) -> Itera
     return (first[: nbytes - start] for start in range(0, nbytes, len(first)))
 
 
-def _alternate(backends: list[KernelBackend], share: float) -> list[Speed]:
+def _alternate(executables: list[KernelExecutable], share: float) -> list[Speed]:
     """The first round, which pays for cold pages and a slow clock, is no threat to a best-of."""
     rounds: list[list[tuple[float, float]]] = []
-    end = time.monotonic() + HEAT_SECONDS * len(backends)
+    end = time.monotonic() + HEAT_SECONDS * len(executables)
     while len(rounds) < FEWEST_ROUNDS or time.monotonic() < end:
-        rounds.append([_round(backend) for backend in backends])
+        rounds.append([_round(executable) for executable in executables])
     speeds = []
     for own in zip(*rounds, strict=True):
         prefill, decode = zip(*own, strict=True)
@@ -124,13 +122,13 @@ def _alternate(backends: list[KernelBackend], share: float) -> list[Speed]:
     return speeds
 
 
-def _round(backend: KernelBackend) -> tuple[float, float]:
+def _round(executable: KernelExecutable) -> tuple[float, float]:
     def seconds(tokens: int) -> float:
         began = time.perf_counter()
-        backend.submit([0] * tokens, 1)
-        backend.wait()
+        executable.run(Batch([Extension(sequence, [0] * tokens, 1)], prefill=tokens > 1), cache).wait()
         return (time.perf_counter() - began) / tokens
 
     child.report(None)
-    backend.rewind(0)
-    return seconds(backend.chunk), statistics.median(seconds(1) for _ in range(DECODED))
+    cache = executable.new_cache()
+    sequence = cache.new_sequence()
+    return seconds(executable.chunk), statistics.median(seconds(1) for _ in range(DECODED))

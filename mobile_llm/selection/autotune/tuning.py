@@ -20,7 +20,6 @@ from mobile_llm.selection.targets import Target, group_targets, thread_counts
 
 FIRST_SECONDS = 30
 MARGIN = 1.04  # by which a rival must beat the holder, twice
-OPENCL_MARGIN = 1.15  # on the CPU: the kernels are the same, and loading OpenCL slows every start
 NOISY = 1.3  # a spread beyond which a result is kept for only a week
 LABEL = "Tuning"
 
@@ -43,28 +42,23 @@ class Tuner:
         self._lifetime: float | None = None  # of the result that is being found
         self._found: dict[str, Any] = {}
 
-    def cpu(self, target: Target, rivals: Callable[[], list[Target]]) -> Target:
-        """The number of threads, and then clang's build against OpenCL's."""
+    def cpu(self, target: Target) -> Target:
+        """The number of threads."""
         speeds = [core.top_khz for core in processor.usable_cores()]
 
         def search() -> dict[str, Any]:
             if not self.seconds:
-                return {"cores": speeds, "threads": target.threads, "rival": False}
+                return {"cores": speeds, "threads": target.threads}
             best = self._winner(target, [replace(target, threads=count) for count in thread_counts()[1:]], _turn)
-            others = [replace(other, threads=best.threads) for other in rivals()]
-            rival = self._winner(best, others, _turn, OPENCL_MARGIN)
-            return {"cores": speeds, "threads": best.threads, "rival": rival != best}
+            return {"cores": speeds, "threads": best.threads}
 
         def covers(found: dict[str, Any]) -> bool:
             """Android takes cores from an app in the background; timing without them says nothing of them."""
             return all(speeds.count(speed) <= found["cores"].count(speed) for speed in speeds)
 
-        found = self._remembered(
-            ["cpu", target.config.dot, target.profile and target.profile.key], search, covers, needs_cache=True
-        )
+        found = self._remembered(["cpu", target.config.dot], search, covers, needs_cache=True)
         slowest = found["cores"][found["threads"] - 1]
         threads = min(found["threads"], sum(speed >= slowest for speed in speeds))
-        target = next(filter(self.sound, rivals()), target) if found["rival"] else target
         return replace(target, threads=threads if threads >= min(2, found["threads"]) else thread_counts()[0])
 
     def gpu(self, target: Target) -> Target:
@@ -123,9 +117,7 @@ class Tuner:
                 return axis
         return None
 
-    def _winner(
-        self, holder: Target, rivals: list[Target], cost: Callable[[Speed], float], margin: float = MARGIN
-    ) -> Target:
+    def _winner(self, holder: Target, rivals: list[Target], cost: Callable[[Speed], float]) -> Target:
         """A rival must be clearly faster, pass the self-check, and be clearly faster again."""
 
         def gain(heat: Heat) -> float:
@@ -133,9 +125,9 @@ class Tuner:
             return cost(heat.holder) / cost(heat.speed) / max(heat.holder.spread, heat.speed.spread)
 
         for heat in sorted(self._race(holder, rivals) if rivals else [], key=gain, reverse=True):
-            if gain(heat) > margin and self.sound(heat.target):
+            if gain(heat) > MARGIN and self.sound(heat.target):
                 again = self._race(holder, [heat.target])
-                return heat.target if again and gain(again[0]) > margin else holder
+                return heat.target if again and gain(again[0]) > MARGIN else holder
         return holder
 
     def _race(self, holder: Target, rivals: list[Target]) -> list[Heat]:

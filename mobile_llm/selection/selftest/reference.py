@@ -1,13 +1,11 @@
 """What a trial's results should be, and how far from that a sound device may stray."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from mobile_llm import graph as ops
-from mobile_llm.graph import Floats, Graph, KVType, Op
-from mobile_llm.runtime import numpy_ops
-from mobile_llm.runtime.numpy_backend import NumpyBackend
+from mobile_llm.compiler import ops
+from mobile_llm.compiler.evaluation import Evaluation
+from mobile_llm.compiler.ops.activations import activate
+from mobile_llm.graph import Floats, Op
 from mobile_llm.selection.synthetic import PERIOD, Pattern
 from mobile_llm.weights.tensor import Tensor
 
@@ -17,51 +15,53 @@ TOLERANCE = 3e-4
 ATTENTION_TOLERANCE = {"f16": 4e-3, "q8_0": 3e-2, "q4_0": 0.15}
 
 
-class Reference(NumpyBackend):
-    """Any operation of a stand-in graph, from given values of those before it."""
+class Reference(Evaluation):
+    """Any operation of a synthetic model, from given `values` of those before it."""
 
-    def __init__(self, graph: Graph, context: int, kv: KVType, chunk: int) -> None:
-        super().__init__(graph, context, kv, chunk=chunk)
-        self._kv = kv
+    def product(self, x: Floats, weight: Tensor) -> Floats:
+        return _repeated(x @ _pattern(weight).T, weight)
 
-    def expect(self, op: Op, tokens: Sequence[int], values: dict[Op, Floats]) -> tuple[Floats, Floats]:
-        """The values, which are also added to `values`, and the error allowed in each."""
-        if op in values:
-            return values[op], np.abs(values[op]) * np.float32(TOLERANCE)
+    def expect(self, op: Op) -> tuple[Floats, Floats]:
+        """The values, which are also kept, and the error allowed in each."""
+        if op in self.values:
+            return self[op], np.abs(self[op]) * np.float32(TOLERANCE)
         for source in op.inputs:
-            self.expect(source, tokens, values)
-        if isinstance(op, ops.Matmul | ops.GatedMatmul):
-            return _matrix_result(op, values[op.x])
-        values[op] = self._run(op, tokens, values)
-        usual = _rms(values[op])
-        if isinstance(op, ops.Attention):
-            return values[op], ATTENTION_TOLERANCE[self._kv] * usual
-        if isinstance(op, ops.Gate):  # far below 0, an activation is right only to the precision of its input
-            usual = usual + np.abs(values[op.x]) * (1 + np.abs(values[op.gate])) / 100
-        return values[op], TOLERANCE * (usual + np.abs(values[op]))
+            self.expect(source)
+        self.values[op] = op.reference(self)
+        return self[op], self._allowed(op)
 
-    def expect_logits(self, hidden: Floats) -> tuple[Floats, Floats]:
-        graph = self._graph
-        logits, usual = _product(hidden, graph.head)
-        return numpy_ops.softcap(logits * graph.scale, graph.softcap), TOLERANCE * (usual + graph.softcap / 100)
-
-
-def _matrix_result(op: ops.Matmul | ops.GatedMatmul, x: Floats) -> tuple[Floats, Floats]:
-    if isinstance(op, ops.GatedMatmul):
-        (gate, usual_gate), (up, usual_up) = _product(x, op.gate), _product(x, op.up)
-        activated = numpy_ops.activate(gate, op.activation)
-        return activated * up, TOLERANCE * (np.abs(activated) * usual_up + usual_gate * (np.abs(up) + usual_up))
-    products, usual = np.concatenate([_product(x, weight) for weight in op.weights], axis=2)
-    bias = 0 if op.bias is None else op.bias
-    return products * op.scale + bias, TOLERANCE * (usual + np.abs(bias))
+    def _allowed(self, op: Op) -> Floats:
+        usual = _rms(self[op])
+        match op:
+            case ops.Attention():
+                return np.float32(ATTENTION_TOLERANCE[self.kv]) * usual
+            case ops.Head():
+                return TOLERANCE * (_usual_product(self[op.x], op.weight) + op.softcap / 100)
+            case ops.Matmul():
+                usual = np.concatenate([_usual_product(self[op.x], weight) for weight in op.weights], axis=1)
+                return TOLERANCE * (usual + np.abs(0 if op.bias is None else op.bias))
+            case ops.GatedMatmul():
+                gate, up = (self.product(self[op.x], weight) for weight in op.matrices)
+                usual_gate, usual_up = (_usual_product(self[op.x], weight) for weight in op.matrices)
+                activated = np.abs(activate(gate, op.activation))
+                return TOLERANCE * (activated * usual_up + usual_gate * (np.abs(up) + usual_up))
+            case ops.Gate():  # far below 0, an activation is right only to the precision of its input
+                usual = usual + np.abs(self[op.x]) * (1 + np.abs(self[op.gate])) / 100
+        return TOLERANCE * (usual + np.abs(self[op]))
 
 
-def _product(x: Floats, weight: Tensor) -> Floats:
-    """The product, and the usual size of such a sum: [2, tokens, rows]."""
+def _usual_product(x: Floats, weight: Tensor) -> Floats:
+    """The usual size of each sum: [tokens, rows]."""
+    return _repeated(np.linalg.norm(x, axis=1, keepdims=True) * _rms(_pattern(weight)).T, weight)
+
+
+def _pattern(weight: Tensor) -> Floats:
     assert isinstance(weight.reader, Pattern)
-    rows = weight.reader.floats
-    usual = np.linalg.norm(x, axis=1, keepdims=True) * _rms(rows).T
-    return np.stack([x @ rows.T, usual])[..., np.arange(weight.rows) % PERIOD]
+    return weight.reader.floats
+
+
+def _repeated(values: Floats, weight: Tensor) -> Floats:
+    return values[:, np.arange(weight.rows) % PERIOD]
 
 
 def _rms(values: Floats) -> Floats:

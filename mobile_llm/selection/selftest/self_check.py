@@ -3,19 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mobile_llm import graph as ops
-from mobile_llm.compiler.program import Buffer, Launch, Place, buffers_of
+from mobile_llm.compiler import ops
+from mobile_llm.compiler.batch import Batch, Extension, SequenceState
+from mobile_llm.compiler.program import Buffer, Extent, Launch, Place, buffers_of
 from mobile_llm.device import child
 from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Floats, Graph, KVType, Op
+from mobile_llm.kernels.abi import TOP_CANDIDATES
 from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig
-from mobile_llm.kernels.library import TOP_CANDIDATES
+from mobile_llm.runtime.candidates import read_candidates
 from mobile_llm.runtime.gpu_runner import GroupTooLarge
-from mobile_llm.runtime.kernel_backend import read_candidates
+from mobile_llm.runtime.kv_cache import KVCache
+from mobile_llm.runtime.numpy_executable import HostMemory, state_buffers
 from mobile_llm.selection.selftest import values
 from mobile_llm.selection.selftest.reference import Reference
 from mobile_llm.selection.selftest.trials import Work, take_apart, turning_point
@@ -25,6 +28,7 @@ from mobile_llm.selection.targets import Target
 LOUD = 1e5  # beyond half precision
 LOUD_HEAD = 300.0  # in queries and keys, whose product is then beyond it too
 WRONG = 1e9  # the error of a result that is not a number, a guard value overwritten, or a wrong choice of candidates
+CHOOSING_KERNELS = ("top_peaks", "top_select")
 BUILDING, CHECKING = "Building kernels", "Checking kernels"
 
 
@@ -32,7 +36,7 @@ BUILDING, CHECKING = "Building kernels", "Checking kernels"
 class Step:
     bucket: int
     count: int
-    position: int = 0
+    company: int = 0  # how many of the tokens are a second sequence's
     loud: bool = False
 
 
@@ -49,33 +53,48 @@ def examine(target: Target, parcel: tuple[list[Op], Graph], kv: KVType) -> dict[
         check.runner.close()
 
 
-def steps(config: KernelConfig, subject: Op | Graph) -> Iterator[Step]:
-    """Ragged and full counts of tokens in each bucket. What has a past also goes across a span and around its ring."""
-    ragged = {bucket: bucket * 5 // 8 | 1 for bucket in config.buckets}
-    if not isinstance(subject, ops.Attention | ops.Conv | ops.DeltaRule):
-        for bucket in ragged:
-            if bucket <= FEW_TOKENS or not isinstance(subject, Graph):
-                yield from (Step(bucket, ragged[bucket]), Step(bucket, bucket, loud=True))
+def steps(config: KernelConfig, buckets: list[int], op: Op) -> Iterator[Step]:
+    """Ragged and full counts of tokens in each bucket. What has a past also goes across a KV split and its window."""
+    ragged = {bucket: bucket * 5 // 8 | 1 for bucket in buckets}
+    if not op.state:
+        for bucket in buckets:
+            yield from (Step(bucket, ragged[bucket]), Step(bucket, bucket, loud=True))
         return
-    chunk, few = config.chunk, config.buckets[-2]
-    early = [(bucket, count) for bucket in ragged for count in (ragged[bucket], bucket)]
-    gap = turning_point(config) - 2 - sum(count for _, count in early)
-    filling = [(chunk, min(chunk, gap - done)) for done in range(0, gap, chunk)]
-    position = 0
-    for bucket, count in [*early, *filling, (few, few), *early[:-1]]:
-        yield Step(bucket, count, position)
-        position += count
-    if isinstance(
-        subject, ops.Attention
-    ):  # each overwrites the last: beside such a key, scores would be ill-conditioned
-        yield from (Step(bucket, ragged[bucket], position, loud=True) for bucket in ragged)
+    chunk, few = buckets[-1], max(bucket for bucket in buckets if bucket <= FEW_TOKENS)
+    early = [Step(bucket, count) for bucket in buckets for count in (ragged[bucket], bucket)]
+    gap = turning_point(config) - 2 - sum(step.count for step in early)
+    yield from early
+    yield from (Step(chunk, min(chunk, gap - done)) for done in range(0, gap, chunk))
+    yield Step(few, few)
+    yield from (replace(step, company=step.count // 3) for step in early[:-1])
+    if isinstance(op, ops.Attention):
+        yield from (Step(bucket, ragged[bucket], loud=True) for bucket in buckets)
+
+
+class Past:
+    """Two sequences in a KV cache. Their pages lie between each other, so a kernel must follow the page tables."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self.cache, self.own, self.other = cache, cache.new_sequence(), cache.new_sequence()
+        cache.allowance = lambda taken: 1 << 40
+        cache.reserve(self.other, 1)
+
+    def batch(self, step: Step, tokens: list[int]) -> Batch:
+        """A loud step is made on a fork: beside such a key, later scores would be ill-conditioned."""
+        own = self.cache.fork(self.own) if step.loud else self.own
+        extensions = [Extension(self.other, tokens[: step.company]), Extension(own, tokens[step.company :])]
+        batch = Batch([each for each in extensions if each.tokens], prefill=step.bucket > FEW_TOKENS)
+        for extension in batch.extensions:
+            self.cache.reserve(extension.sequence, len(extension.tokens))
+            self.cache.advance(extension.sequence, len(extension.tokens))
+        return batch
 
 
 class Check:
     def __init__(self, target: Target, graph: Graph, kv: KVType) -> None:
-        self.graph, self.config, self.trials = graph, target.config, take_apart(target, graph, kv)
-        self.program, self.runner = self.trials.program, target.runner()
-        self.reference = Reference(graph, self.trials.context, kv, target.config.chunk)
+        self.graph, self.kv, self.trials = graph, kv, take_apart(target, graph, kv)
+        self.program, self.config, self.runner = self.trials.program, self.trials.program.config, target.runner()
+        self.host = HostMemory()
         self.rng = np.random.default_rng(0)
         self.errors: dict[str, float] = defaultdict(float)
 
@@ -86,55 +105,72 @@ class Check:
         buffers = {buffer: buffer.nbytes for buffer in [self.program.step, *buffers_of(self.trials.launches)]}
         self.runner.allocate(buffers, lambda *_: child.report((CHECKING, 0, total)))
         self.allocated = set(buffers)
-        together: dict[object, list[Op | Graph]] = defaultdict(list)  # layers that share a cache go in step
-        for subject in works:
-            together[subject.cache if isinstance(subject, ops.Attention) else subject].append(subject)
+        together: dict[object, list[Op]] = defaultdict(list)  # layers that share a cache go in step
+        for op in works:
+            together[op.state or op].append(op)
         done = 0
-        for subjects in together.values():
-            for step in steps(self.config, subjects[0]):
+        for group in together.values():
+            pasts = self._pasts(group)
+            for step in steps(self.config, list(works[group[0]]), group[0]):
                 child.report((CHECKING, done, total))
-                for subject in subjects:
-                    if isinstance(subject, Graph):
-                        self._try_head(works[subject][step.bucket], step)
-                    else:
-                        self._try(subject, works[subject][step.bucket], step)
-            done += len(subjects)
+                if group[0] is self.graph.head:
+                    self._try_head(group[0], works[group[0]][step.bucket], step)
+                    continue
+                tokens = self._tokens(group[0], step.count)
+                batches = [past.batch(step, tokens) for past in pasts]
+                for op in group:
+                    self._try(op, works[op][step.bucket], step, *batches)
+            done += len(group)
         return dict(self.errors)
 
-    def _try(self, op: Op, work: Work, step: Step) -> None:
-        vocabulary = self.graph.vocabulary
-        telling = [0, FAINT_ROW % vocabulary, vocabulary - 1]
-        tokens = [*self.rng.integers(vocabulary, size=step.count).tolist(), *telling][-step.count :]
-        known = self._feed(work, step, step.count, heads=isinstance(op, ops.Attention))
-        self._launch(work.launches, step, [step.position, step.count, 0, 0, *tokens])
-        self.reference.position = step.position
-        for result, holder in work.results:
-            expected, allowed = self.reference.expect(result, tokens, known)
-            self._compare(work.name, holder, step, expected, allowed, whole=isinstance(op, ops.Attention))
+    def _pasts(self, group: list[Op]) -> tuple[Past, Past]:
+        """On the device and for the reference, with the states of these operations alone."""
+        used = buffers_of(launch for op in group for work in self.trials.works[op].values() for launch in work.launches)
+        states = [state for state in self.program.states if state.buffer in used]
+        expected = state_buffers([op.state for op in group if op.state], self.trials.context, self.kv)
+        self.host = HostMemory()
+        self.host.add(expected)
+        return Past(KVCache(states, self.runner)), Past(KVCache(list(expected.values()), self.host))
 
-    def _try_head(self, work: Work, step: Step) -> None:
-        """The head takes tokens from the middle of a submission. The choice of candidates gets logits of its own."""
+    def _tokens(self, op: Op, count: int) -> list[int]:
+        rows = op.table.rows if isinstance(op, ops.Embed) else 1
+        return [*self.rng.integers(rows, size=count).tolist(), 0, FAINT_ROW % rows, rows - 1][-count:]
+
+    def _try(self, op: Op, work: Work, step: Step, batch: Batch, same_batch: Batch) -> None:
+        """`same_batch` has the reference's pages."""
+        reference = Reference(same_batch, self.kv, self.host.page)
+        attends = isinstance(op, ops.Attention)
+        reference.values = self._feed(work, step, step.count, heads=attends)
+        self._launch(work.launches, batch)
+        for result, holder in work.results:
+            self._compare(work.name, holder, step, *reference.expect(result), whole=attends)
+
+    def _try_head(self, head: Op, work: Work, step: Step) -> None:
+        """The head takes tokens from the middle of a batch. The choice of candidates gets logits of its own."""
         first, pieces = 3, self.program.logits
-        hidden = self._feed(work, step, first + step.count, heads=False)[self.graph.hidden][first:]
-        choosing = Work([launch for launch in work.launches if launch.kernel.name.startswith("top")], [], [])
+        batch = Batch([Extension(SequenceState(), [0] * (first + step.count), step.count)])
+        reference = Reference(batch, self.kv, self.host.page)
+        fed = self._feed(work, step, first + step.count, heads=False)
+        reference.values = {op: rows[first:] for op, rows in fed.items()}
+        choosing = Work([launch for launch in work.launches if launch.kernel.name in CHOOSING_KERNELS], [], [])
         product = Work([launch for launch in work.launches if launch not in choosing.launches], [], [])
-        header, cuts = [0, 0, first, step.count], np.cumsum([rows for _, rows in pieces])[:-1]
+        cuts = np.cumsum([rows for _, rows in pieces])[:-1]
         self._write({place.buffer: values.guarded(place.buffer) for place, _ in pieces})
-        self._launch(product.launches, step, header)
-        expected, allowed = (np.split(part, cuts, axis=1) for part in self.reference.expect_logits(hidden))
+        self._launch(product.launches, batch)
+        expected, allowed = (np.split(part, cuts, axis=1) for part in reference.expect(head))
         for (place, _), own, margin in zip(pieces, expected, allowed, strict=True):
             self._compare(f"{product.name} (head)", place, step, own, margin)
 
-        logits = self.rng.standard_normal((step.count, self.graph.vocabulary), np.float32) - 2
+        logits = self.rng.standard_normal((step.count, head.width), np.float32) - 2
         logits[:, -1] = 9  # the winner, with a guard value after it
         spoilt = step.count - 1 if step.loud else None
         if spoilt is not None:
-            logits[spoilt, self.graph.vocabulary // 2] = np.nan
+            logits[spoilt, head.width // 2] = np.nan
         images = {place.buffer: values.guarded(place.buffer) for place, _ in pieces}
         for (place, rows), own in zip(pieces, np.split(logits, cuts, axis=1), strict=True):
             values.float_cells(images[place.buffer], place, step.count, rows)[...] = own.view(np.uint32)
-        self._write({**images, self.program.found: np.zeros(self.program.found.nbytes // 4, np.uint32)})
-        self._launch(choosing.launches, step, header)
+        self._write({**images, self.program.candidates: np.zeros(self.program.candidates.nbytes // 4, np.uint32)})
+        self._launch(choosing.launches, batch)
         self._note(choosing.name, 0 if self._chose_well(logits, spoilt) else WRONG)
 
     def _chose_well(self, logits: Floats, spoilt: int | None) -> bool:
@@ -161,7 +197,7 @@ class Check:
             if op not in known:
                 known[op] = self._draw(count, op.width, step.loud, heads, bf16)
             cells = self._cells(images[_buffer(holder)], holder, step.bucket, known[op].shape)
-            cells[...] = known[op].view(np.uint32) if isinstance(holder, Place) else values.to_records(known[op])
+            cells[...] = known[op].view(np.uint32) if isinstance(holder, Place) else values.to_q8(known[op])
         self._write(images)
         return known
 
@@ -173,26 +209,28 @@ class Check:
         if loud:
             for row in x[::-2]:
                 row[self.rng.integers(width, size=3)] = LOUD * self.rng.uniform(-1.5, 1.5, 3)
-        records = values.to_records(x)
+        q8 = values.to_q8(x)
         if bf16:  # which holds any code times a power of two
-            records[..., 8] &= 0xFF800000
-        return values.from_records(records, width)
+            q8[..., 8] &= 0xFF800000
+        return values.from_q8(q8, width)
 
     def _write(self, images: dict[Buffer, values.Words]) -> None:
         for buffer, words in images.items():
             if buffer in self.allocated:  # a value may be held in a form that these kernels do not take
                 self.runner.write(buffer, words)
 
-    def _launch(self, launches: list[Launch], step: Step, header: list[int]) -> None:
-        self.runner.write(self.program.step, np.array(header, np.int32))
-        last_span = (step.position + step.count - 1) // self.program.span
-        self.runner.start(self.runner.prepare([(launch, launch.groups(step.count, last_span)) for launch in launches]))
+    def _launch(self, launches: list[Launch], batch: Batch) -> None:
+        self.runner.write(self.program.step, batch.step(self.program.retentions, batch.outputs))
+        extent = Extent(
+            len(batch.outputs or batch.tokens), len(batch.extensions), batch.last_position // self.program.split
+        )
+        self.runner.start(self.runner.prepare([(launch, launch.groups(extent)) for launch in launches]))
         self.runner.wait()
 
     def _cells(self, words: values.Words, holder: Place | Buffer, bucket: int, shape: tuple[int, ...]) -> values.Words:
         if isinstance(holder, Place):
             return values.float_cells(words, holder, *shape)
-        return values.record_cells(words, self.config.record_tokens(bucket), *shape)
+        return values.q8_cells(words, self.config.q8_tokens(bucket), *shape)
 
     def _compare(
         self, name: str, holder: Place | Buffer, step: Step, expected: Floats, allowed: Floats, *, whole: bool = False
@@ -203,7 +241,7 @@ class Check:
         if isinstance(holder, Place):
             errors = np.abs(cells.view(np.float32) - expected)
         else:
-            errors = np.abs(values.from_records(cells, expected.shape[1]) - expected)
+            errors = np.abs(values.from_q8(cells, expected.shape[1]) - expected)
             errors = np.maximum(errors - values.rounding(np.abs(expected) + allowed), 0)
             self._note(name, 0 if values.sums_agree(cells) else WRONG)
         shares = errors / np.maximum(allowed, 1e-30)

@@ -2,28 +2,23 @@
 
 from dataclasses import dataclass
 
-from mobile_llm import graph as ops
-from mobile_llm.compiler import LOWERINGS, subjects
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.program import Buffer, Launch, Place, Program, kernels_of
 from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Graph, KVType, Op
+from mobile_llm.kernels.abi import PAGE
 from mobile_llm.kernels.config import KernelConfig, round_up
-from mobile_llm.kernels.library import PAGE
 from mobile_llm.selection.selftest.verdicts import shape_of
 from mobile_llm.selection.synthetic import WINDOW, synthetic_model
 from mobile_llm.selection.targets import Target
 
-HEAD_ROWS = (
-    4133,
-    16411,
-    65557,
-)  # ragged; a shorter head may be given another kernel, so the first that serves is taken
+# Ragged. A shorter head may be given another kernel, so the first that serves is taken.
+HEAD_ROWS = (4133, 16411, 65557)
 
 
 @dataclass(frozen=True)
 class Work:
-    """What one operation, or the head, does in one bucket. A value is held as floats (Place) or as records (Buffer)."""
+    """What one operation does in one bucket. A value is held as floats (Place) or as q8 blocks (Buffer)."""
 
     launches: list[Launch]
     inputs: list[tuple[Op, Place | Buffer]]
@@ -38,13 +33,14 @@ class Work:
 class Trials:
     program: Program
     context: int
-    works: dict[Op | Graph, dict[int, Work]]  # by bucket; the graph stands for its head
+    works: dict[Op, dict[int, Work]]  # by bucket
     launches: list[Launch]  # of those, in the program's order
 
 
 def graph_to_check(target: Target, graph: Graph, program: Program, kv: KVType) -> Graph:
-    """The stand-in with the shortest head whose trials launch the very kernels of the model's program."""
-    for rows in [*(rows for rows in HEAD_ROWS if rows < graph.vocabulary), graph.vocabulary]:
+    """The synthetic model with the shortest head whose trials launch the very kernels of the model's program."""
+    vocabulary = graph.vocabulary if graph.head else 0
+    for rows in [*(rows for rows in HEAD_ROWS if rows < vocabulary), vocabulary]:
         candidate = synthetic_model(graph, rows, window=WINDOW)
         if kernels_of(take_apart(target, candidate, kv).launches) == kernels_of(program.launches):
             return candidate
@@ -52,48 +48,48 @@ def graph_to_check(target: Target, graph: Graph, program: Program, kv: KVType) -
 
 
 def turning_point(config: KernelConfig) -> int:
-    """A position at which a span begins, past the first wrap of a window's ring."""
-    return round_up(2 * config.chunk + WINDOW + PAGE, config.span)
+    """A position at which a KV split begins, after a sliding window has dropped a page."""
+    return round_up(2 * config.chunk + WINDOW + PAGE, config.split)
 
 
 def take_apart(target: Target, graph: Graph, kv: KVType) -> Trials:
     """Keeps the first operation to launch each kernel in each shape."""
-    context = turning_point(target.config) + 3 * target.config.chunk
+    context = turning_point(target.config) + 3 * max(graph.buckets or target.config.buckets)
     b = Builder(graph, target.config, context, kv, target.max_alloc)
-    works: dict[Op | Graph, dict[int, Work]] = {}
-    for bucket in target.config.buckets:
-        for subject in subjects(b, bucket):
+    works: dict[Op, dict[int, Work]] = {}
+    for bucket in b.buckets:
+        for subject in b.begin(bucket):
             works.setdefault(subject, {})[bucket] = _lowered(b, subject)
     seen: set[object] = set()
     kept = set()
-    fillers = {op.cache: op for op in graph.ops if isinstance(op, ops.Attention) and op.k is not None}
+    fillers = {op.state: op for op in graph.ops if op.writes_state}
     for subject, buckets in works.items():
-        cache = subject.cache if isinstance(subject, ops.Attention) else None
+        window = bool(subject.state and subject.state.retention(context).window)
         shapes = {
-            (bucket, launch.kernel, shape_of(launch), bool(cache and cache.window))
+            (bucket, launch.kernel, shape_of(launch), window)
             for bucket, work in buckets.items()
             for launch in work.launches
         }
         if not shapes <= seen:
             seen |= shapes
-            kept |= {subject, fillers[cache]} if cache else {subject}
+            kept |= {subject, fillers.get(subject.state, subject)}
     works = {subject: buckets for subject, buckets in works.items() if subject in kept}
     chosen = {launch for buckets in works.values() for work in buckets.values() for launch in work.launches}
     return Trials(b.program, context, works, [launch for launch in b.program.launches if launch in chosen])
 
 
-def _lowered(b: Builder, subject: Op | Graph) -> Work:
+def _lowered(b: Builder, subject: Op) -> Work:
     """What the lowering adds to the bucket's values are the results."""
-    floats, records, start = dict(b.bucket.floats), dict(b.bucket.records), len(b.launches)
-    LOWERINGS[type(subject)](b, subject)
-    sources = [subject.hidden] if isinstance(subject, Graph) else list(subject.inputs)
+    floats, q8, start = dict(b.bucket.floats), dict(b.bucket.q8), len(b.launches)
+    subject.lower(b)
+    sources = list(subject.inputs)
     inputs: list[tuple[Op, Place | Buffer]] = []
     for source in sources:
-        held = [(source, forms[source]) for forms in (floats, records) if source in forms]
+        held = [(source, forms[source]) for forms in (floats, q8) if source in forms]
         inputs += held
         sources += [] if held else source.inputs  # it is computed on the way
     results: list[tuple[Op, Place | Buffer]] = [
         (op, to) for op, to in b.bucket.floats.items() if floats.get(op) is not to
     ]
-    results += [(op, to) for op, to in b.bucket.records.items() if op not in records]
+    results += [(op, to) for op, to in b.bucket.q8.items() if op not in q8]
     return Work(b.launches[start:], inputs, results)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from mobile_llm import disk_cache
-from mobile_llm.compiler.program import Launch, Program
+from mobile_llm.compiler.program import Extent, Launch, Program
 from mobile_llm.graph import Graph, KVType
 from mobile_llm.kernels import compilers
 from mobile_llm.kernels.gpu import GPUConfig
@@ -40,7 +40,7 @@ class Verdict:
 def shape_of(launch: Launch) -> tuple[int, ...]:
     """Its groups, and a matrix's sizes. The numbers that other kernels take follow the context."""
     sizes = launch.arguments if launch.kernel.name.startswith("mat") else []
-    return *launch.groups(1, 0), *(size for size in sizes if isinstance(size, int))
+    return *launch.groups(Extent(1)), *(size for size in sizes if isinstance(size, int))
 
 
 def key_for(target: Target, program: Program) -> str:
@@ -48,7 +48,7 @@ def key_for(target: Target, program: Program) -> str:
     shapes = dict.fromkeys((launch.kernel, shape_of(launch)) for launch in program.launches)
     kernels = list(dict.fromkeys(kernel for kernel, _ in shapes))
     config, numbers = target.config, {kernel: number for number, kernel in enumerate(kernels)}
-    prelude = config.program(kernels[0]) if isinstance(config, GPUConfig) else config.program({}, pocl=False)
+    prelude = config.program(kernels[0]) if isinstance(config, GPUConfig) else config.program({})
     source = hashlib.sha256("\0".join([prelude, *(kernel.text for kernel in kernels)]).encode()).hexdigest()
     launches = [(numbers[kernel], kernel.lanes, kernel.vector, shape) for kernel, shape in shapes]
     return disk_cache.key_of("verdict", target.profile.key if target.profile else _clang(), config, source, launches)

@@ -11,7 +11,7 @@ INLINE floats dot_pairs(words pairs, uint inputs, floats sums) {
 
 INLINE void multiply_run(floats *sums, CURSOR at, int first, int length, const uint *x, int count) {
     words w[RUN];
-    at += first, x += first / 16 * RECORD_TOKENS * 16 + first % 16;
+    at += first, x += first / 16 * Q8_TOKENS * 16 + first % 16;
     EACH_OF(j, length, w[j] = at[j]; FETCH_AHEAD(at + j, 1))
 #pragma nounroll
     for (int t = 0; t < count; t += TOGETHER, x += 16 * TOGETHER) {

@@ -1,6 +1,6 @@
 // What the shared kernels are written in, on a CPU: a work-group is one call with one lane, and a vector is VECTOR
-// (8 or 32) values in SIMD registers. It needs clang's vector extensions and none of OpenCL's library, so PoCL and
-// a bare clang build it alike. The instruction set's file adds MAD, root, the conversions of halves and the products.
+// (8 or 32) values in SIMD registers. It needs clang's vector extensions and none of OpenCL's library, so a
+// bare clang builds it. The instruction set's file adds MAD, root, the conversions of halves and the products.
 
 #pragma OPENCL FP_CONTRACT OFF
 

@@ -12,7 +12,7 @@
 #define CLAIMED(share) (tallies + (2 + (share)) * TALLY)  // the number after the last group claimed
 #define SPINS 16000  // before a waiting thread gives its core away: the thread that it waits for may need it
 
-// 50 microseconds, by system call, since PoCL links no C library.
+// 50 microseconds, by system call, so that the program needs no C library.
 INLINE void nap(void) {
     long pause[2] = {0, 50000};
 #if defined(__linux__) && defined(__x86_64__)
@@ -35,7 +35,7 @@ INLINE void await(int *tallies, int goal) {
 INLINE int run_share(const long *launch, int begin, int first, int last, int *claimed) {
     int across = launch[2], down = launch[3], done = 0;
     for (;;) {
-        int seen = __atomic_load_n(claimed, __ATOMIC_RELAXED), next = GREATER(seen, first), count = GREATER(1, (last - next) / 3);
+        int seen = __atomic_load_n(claimed, __ATOMIC_RELAXED), next = MAX(seen, first), count = MAX(1, (last - next) / 3);
         if (next >= last) return done;
         if (!__atomic_compare_exchange_n(claimed, &seen, next + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
         for (int group = next - begin; group < next - begin + count; group++)
@@ -56,8 +56,4 @@ KERNEL void walk(const long *launch, int *tallies, int threads) {
     }
 }
 
-#ifdef POCL
-kernel void walk_on_pocl(ulong table, ulong tallies, int threads) { walk((const long *)table, (int *)tallies, threads); }
-#else
 void walk_on_thread(const long *table, int *tallies, int threads) { walk(table, tallies, threads); }
-#endif

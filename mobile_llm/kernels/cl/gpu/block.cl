@@ -27,12 +27,12 @@ INLINE dots dot_half(const words *q, int first, uint4 x, dots sums) {
 }
 
 // What a group's products start from.
-#define first_product(facts, group) (-OFFSET * group_sum(facts, group))
+#define first_product(metadata, group) (-OFFSET * group_sum(metadata, group))
 
 // Adds one group's products, already times its scale. Every tile for 1 to 8 tokens must do the same arithmetic.
-INLINE floats add_group(floats sums, floats scaled, floats minimum, uint4 facts, int group) {
-    if (HAS_MINIMUM) scaled = MAD(minimum, (floats)(GROUPS == 1 ? as_float(facts.w) : (float)group_sum(facts, group)), scaled);
-    return MAD(scaled, (floats)as_float(facts.x), sums);
+INLINE floats add_group(floats sums, floats scaled, floats minimum, uint4 metadata, int group) {
+    if (HAS_MINIMUM) scaled = MAD(minimum, (floats)(GROUPS == 1 ? as_float(metadata.w) : (float)group_sum(metadata, group)), scaled);
+    return MAD(scaled, (floats)as_float(metadata.x), sums);
 }
 
 // Runs of UNROLL blocks are written out: `block` is number i of its run, where the cursors `body` and `*x` stand.
@@ -40,21 +40,21 @@ INLINE floats add_group(floats sums, floats scaled, floats minimum, uint4 facts,
 #define EACH_RUN \
     CURSOR body = at; \
     _Pragma("nounroll") for (int run = 0; run < (UNROLL == BLOCKS ? 1 : BLOCKS / UNROLL + (cols & 31)); \
-                             run++, body += UNROLL * (LOW_BITS + HIGH_BITS) * NEXT_WORD, *x += UNROLL * RECORD_TOKENS * 3)
+                             run++, body += UNROLL * (LOW_BITS + HIGH_BITS) * NEXT_WORD, *x += UNROLL * Q8_TOKENS * 3)
 #define EACH_BLOCK EACH_RUN _Pragma("unroll") for (int i = 0, block = run * UNROLL; i < UNROLL; i++, block++)
-#define record_part(t, part) fetch_record(x_records, *x + (i * RECORD_TOKENS + (t)) * 3 + (part))
-#define STEP_ARGUMENTS floats *sums, WEIGHTS weights, CURSOR at, RECORDS x_records, RECORD_CURSOR *x, int cols, int count, local uint4 *on_chip
+#define q8_part(t, part) fetch_q8(x_q8, *x + (i * Q8_TOKENS + (t)) * 3 + (part))
+#define STEP_ARGUMENTS floats *sums, WEIGHTS weights, CURSOR at, Q8_BLOCKS x_q8, Q8_CURSOR *x, int cols, int count, local uint4 *on_chip
 
-// A whole unpacked block, in q, scales and minima, meets token t's record, each part of which `part` reads when needed.
-#define MEET_RECORD(t, part) { \
-    uint4 facts = OFFSET ? part(t, 2) : (uint4)0; \
-    dots products = dot_half(q, 0, part(t, 0), (dots)first_product(facts, 0)); \
-    if (GROUPS == 2 && !OFFSET) facts = part(t, 2); \
+// A whole unpacked block, in q, scales and minima, meets token t's q8 block, each part of which `part` reads when needed.
+#define MULTIPLY_Q8(t, part) { \
+    uint4 metadata = OFFSET ? part(t, 2) : (uint4)0; \
+    dots products = dot_half(q, 0, part(t, 0), (dots)first_product(metadata, 0)); \
+    if (GROUPS == 2 && !OFFSET) metadata = part(t, 2); \
     if (GROUPS == 2) { \
-        sums[t] = add_group(sums[t], dots_to_floats(products) * scales[0], minima[0], facts, 0); \
-        products = (dots)first_product(facts, 1); \
+        sums[t] = add_group(sums[t], dots_to_floats(products) * scales[0], minima[0], metadata, 0); \
+        products = (dots)first_product(metadata, 1); \
     } \
     products = dot_half(q, 4, part(t, 1), products); \
-    if (GROUPS == 1 && !OFFSET) facts = part(t, 2); \
-    sums[t] = add_group(sums[t], dots_to_floats(products) * scales[GROUPS - 1], minima[GROUPS - 1], facts, GROUPS - 1); \
+    if (GROUPS == 1 && !OFFSET) metadata = part(t, 2); \
+    sums[t] = add_group(sums[t], dots_to_floats(products) * scales[GROUPS - 1], minima[GROUPS - 1], metadata, GROUPS - 1); \
 }

@@ -9,7 +9,7 @@ KERNEL void NAME(global const int *step, int count_at, int cols, INPUTS, RESULT,
     int row = group_x * ROWS + (uint)lane % (ROWS / VECTOR) * VECTOR;
     if (!STAGED && (count <= 0 || row >= rows)) return;  // with staging, every lane helps to fetch
     floats sums[TOKENS];
-    multiply_0(sums, weights, LESSER(row, (rows - 1) & -VECTOR), 0, cols, x_floats, x_stride, x_records, token, count, on_chip);
+    multiply_0(sums, weights, MIN(row, (rows - 1) & -VECTOR), 0, cols, x_floats, x_stride, x_q8, token, count, on_chip);
     if (row >= rows) return;
     floats added = BIAS ? load_floats(bias + column + row) : (floats)0.0f;
     out += token * out_stride + column + row;

@@ -2,7 +2,7 @@
 // PAIR_TABLE; then room for two blocks of the group's activations, if STAGED.
 
 #define PAIR_VECTORS (PAIR_TABLE * 64)
-#define ON_CHIP GREATER(1, PAIR_VECTORS + STAGED * 2 * 3 * TOKENS * TOKEN_LANES)
+#define ON_CHIP MAX(1, PAIR_VECTORS + STAGED * 2 * 3 * TOKENS * TOKEN_LANES)
 
 INLINE void start_group(local uint4 *on_chip) {
 #if PAIR_TABLE

@@ -1,9 +1,9 @@
-// A block of VECTOR rows is unpacked into registers, then meets the tokens one by one, straight from their records.
+// A block of VECTOR rows is unpacked into registers, then meets the tokens one by one, straight from their q8 blocks.
 
 // Up to 4 tokens cost half as much as 8.
-#define MEET(t) \
+#define MULTIPLY_TOKEN(t) \
     if (t == 4 && count <= 4) continue; \
-    MEET_RECORD(t, record_part)
+    MULTIPLY_Q8(t, q8_part)
 
 INLINE void multiply_step(STEP_ARGUMENTS) {
     floats d = step_d, m = step_m;
@@ -12,6 +12,6 @@ INLINE void multiply_step(STEP_ARGUMENTS) {
         floats scales[GROUPS], minima[GROUPS];
         EACH(upper, 2) unpack_half(q, 4 * upper, weights, body, i, upper, on_chip);
         scales_under(d, m, scales, minima, weights, at, block);
-        TIMES(TOKENS, MEET)
+        TIMES(TOKENS, MULTIPLY_TOKEN)
     }
 }

@@ -2,6 +2,6 @@
 
 KERNEL void attention_store(GROUP_IDS global const int *step, NEW_KV, CACHE) {
     local floats work[2 * PADDED / VECTOR];
-    for (int token = group_y * TOKENS; token < LESSER(step[COUNT], (group_y + 1) * TOKENS); token++)
-        store_kv(work, group_x, token, step[POSITION] + token, PASS_NEW_KV, PASS_CACHE);
+    for (int token = group_y * TOKENS; token < MIN(step[STEP_TOKENS], (group_y + 1) * TOKENS); token++)
+        store_kv(work, step, group_x, token, PASS_NEW_KV, PASS_CACHE);
 }

@@ -1,10 +1,12 @@
-// Causal convolution. A lane takes VECTOR channels through all the tokens, so nobody else touches their history.
-// weight is [tap][PADDED]; history is a ring, [position % RING][PADDED].
+// Causal convolution. A lane takes VECTOR channels through the tokens of one sequence, so nobody else touches their history.
+// weight is [tap][PADDED]; a page of history is a ring, [position % RING][PADDED].
 
 KERNEL void conv(GROUP_IDS global const int *step, global const float *x, int x_at, int x_stride,
-                 global const float *weight, global float *history, global float *out, int out_stride) {
-    int position = step[POSITION], count = step[COUNT];
-    for (int i = group_x * CHANNELS + lane * VECTOR; i < LESSER(WIDTH, (group_x + 1) * CHANNELS); i += LANES * VECTOR) {
+                 global const float *weight, global float *history, int page_word, global float *out, int out_stride) {
+    int first = sequence_start(group_y), count = sequence_end(group_y) - first, position = token_entry(first, TOKEN_POSITION);
+    history += token_entry(first, page_word) * (RING * PADDED);
+    x += first * x_stride, out += first * out_stride;
+    for (int i = group_x * CHANNELS + lane * VECTOR; i < MIN(WIDTH, (group_x + 1) * CHANNELS); i += LANES * VECTOR) {
         floats window[TAPS];
 #pragma unroll
         for (int tap = 1; tap < TAPS; tap++) {

@@ -1,5 +1,5 @@
-// The gated delta rule. A group takes COLUMNS vectors of one head's values through all the tokens. Its lanes are
-// [slice of the keys][column], and hold their part of the state, [head][group][key][column], in registers.
+// The gated delta rule. A group takes COLUMNS vectors of one head's values through a sequence's tokens. Its lanes are
+// [slice of the keys][column], and hold their part of the state, [page][head][group][key][column], in registers.
 // With S' the state after a token, q S' = decay * (q S) + (q . k) * delta, so one pass over S gives both products.
 
 #define COLUMNS (LANES / SLICES)
@@ -17,18 +17,19 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
                        global const float *keys, int k_at, int k_stride, global const float *v, int v_at, int v_stride,
                        global const float *alpha, int alpha_at, int alpha_stride,
                        global const float *beta, int beta_at, int beta_stride, global const float *a,
-                       global const float *dt_bias, float eps, global floats *states, int first_head,
-                       global float *out, int out_stride) {
+                       global const float *dt_bias, float eps, global floats *states, int page_word, int first_head,
+                       int heads, global float *out, int out_stride) {
     local floats key_sums[LANES], query_sums[LANES];
     local float lengths[3 * SLICES];
     int head = first_head + group_x / GROUPS, slice = lane / COLUMNS;
     int value = (group_x % GROUPS * COLUMNS + lane % COLUMNS) * VECTOR, key = head % KEY_HEADS * KEY_SIZE + slice * OWN_KEYS;
     int place = head * VALUE_SIZE + value;
-    states += (group_x * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
+    int first = sequence_start(group_y), end = sequence_end(group_y), position = token_entry(first, TOKEN_POSITION);
+    states += ((token_entry(first, page_word) * heads * GROUPS + group_x) * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
     floats state[OWN_KEYS];
     UNROLLED(UNROLL)
-    for (int i = 0; i < OWN_KEYS; i++) state[i] = step[POSITION] ? states[i * COLUMNS] : (floats)0.0f;
-    for (int token = 0; token < step[COUNT]; token++) {
+    for (int i = 0; i < OWN_KEYS; i++) state[i] = position ? states[i * COLUMNS] : (floats)0.0f;
+    for (int token = first; token < end; token++) {
         global const float *q = queries + (q_at + token * q_stride + key), *k = keys + (k_at + token * k_stride + key);
         floats by_key[2], by_query[2];  // two chains each, to hide the adder's delay
         by_key[0] = by_key[1] = by_query[0] = by_query[1] = 0.0f;

@@ -1,12 +1,14 @@
 // Copies each token's row out of the head's packed matrix, if this piece of it has the row.
+// A token whose embedding the host gives takes its row of `given`, which is laid out as `out`.
 
 #define pick(values) sum_of(IOTA == row % VECTOR ? (values) : (floats)0.0f)
 
 KERNEL void embed(GROUP_IDS global const int *step, WEIGHTS weights, int first_row, int rows, float scale,
-                  global float *out, int out_stride) {
-    int row = step[TOKEN_IDS + group_y] - first_row;
-    if (row < 0 || row >= rows) return;
+                  global const float *given, global float *out, int out_stride) {
+    int id = token_entry(group_y, TOKEN_ID), row = id - first_row;
     out += group_y * out_stride;
+    if (id < 0) for (int i = lane; i < COLS; i += LANES) out[i] = given[group_y * out_stride + i];
+    if (row < 0 || row >= rows) return;
 #if FLOAT_BITS
     for (int i = lane; i < STEPS; i += LANES) {
         CURSOR at = first_step(row) + i * NEXT_STEP;

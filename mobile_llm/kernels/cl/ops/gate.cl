@@ -3,7 +3,7 @@
 KERNEL void gate(GROUP_IDS global const float *x, int x_at, int x_stride, global const float *gates, int gates_at,
                  int gates_stride, RESULT) {
     local floats staged[SIZE / VECTOR];
-    int start = group_x * SIZE, size = LESSER(SIZE, CEIL_DIV(WIDTH, 32) * 32 - start);
+    int start = group_x * SIZE, size = MIN(SIZE, CEIL_DIV(WIDTH, 32) * 32 - start);
     x += x_at + group_y * x_stride + start;
     gates += gates_at + group_y * gates_stride + start;
     for (int v = lane; v * VECTOR < size; v += LANES) {

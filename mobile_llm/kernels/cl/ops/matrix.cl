@@ -9,8 +9,8 @@
 #define STAGE(multiply, weights, rows) \
     for (int v = (uint)lane % ROW_LANES; v < VECTORS && count > 0; v += ROW_LANES) { \
         floats sums[TOKENS]; \
-        int slice = (uint)lane / ROW_LANES, own = LESSER(row + v * VECTOR, (rows - 1) & -VECTOR); \
-        multiply(sums, weights, own, slice, cols, x_floats, x_stride, x_records, token, count, on_chip); \
+        int slice = (uint)lane / ROW_LANES, own = MIN(row + v * VECTOR, (rows - 1) & -VECTOR); \
+        multiply(sums, weights, own, slice, cols, x_floats, x_stride, x_q8, token, count, on_chip); \
         keep(staged + slice * TOKENS * VECTORS + v, sums, count); \
         if (VECTORS == ROW_LANES) break; \
     }
@@ -43,14 +43,14 @@ KERNEL void NAME(GROUP_IDS global const int *step, int count_at, int cols, INPUT
     local uint4 *on_chip = 0;
 #endif
     local floats staged[SLICES * TOKENS * VECTORS];
-    int token = TOKENS == RECORD_TOKENS ? 0 : group_y * TOKENS, row = group_x * ROWS;
-    int count = TOKENS == 1 ? 1 : LESSER(step[count_at] - token, TOKENS);
+    int token = TOKENS == Q8_TOKENS ? 0 : group_y * TOKENS, row = group_x * ROWS;
+    int count = TOKENS == 1 ? 1 : MIN(step[count_at] - token, TOKENS);
 #if GATED
     local floats gates[TOKENS * VECTORS];
 #if PAIRED
     for (int v = 0; v < VECTORS; v++) {
         floats sums[2];
-        multiply_pair_0(sums, weights_0, weights_1, LESSER(row + v * VECTOR, (rows_0 - 1) & -VECTOR), cols, x_records);
+        multiply_pair_0(sums, weights_0, weights_1, MIN(row + v * VECTOR, (rows_0 - 1) & -VECTOR), cols, x_q8);
         gates[v] = activate(sums[0], ACTIVATION), staged[v] = sums[1];
     }
 #else

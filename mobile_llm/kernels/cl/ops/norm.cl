@@ -22,7 +22,7 @@ KERNEL void norm(GROUP_IDS global const int *step, global const float *x, int x_
                  global const float *weight, float eps, RESULT) {
     local float shared[LANES];
     int token = group_y, column = group_x * SIZE;
-    x += x_at + (HEAD ? step[FIRST_OUTPUT] + token : token) * x_stride + column;
+    x += x_at + (HEAD ? token_entry(token, OUTPUT_TOKEN) : token) * x_stride + column;
     floats squares = 0.0f;
 #if ADD
     y += y_at + token * y_stride + column;

@@ -1,0 +1,29 @@
+"""The operations. Each file has one kind: its fields, its state, its NumPy reference and its lowering to launches."""
+
+from mobile_llm.compiler.ops.activations import Activation
+from mobile_llm.compiler.ops.attention import Attention, Cache
+from mobile_llm.compiler.ops.conv import Conv
+from mobile_llm.compiler.ops.delta_rule import DeltaRule
+from mobile_llm.compiler.ops.embed import Embed, Input
+from mobile_llm.compiler.ops.head import Head, with_head
+from mobile_llm.compiler.ops.matmul import GatedMatmul, Matmul
+from mobile_llm.compiler.ops.rope import Rope
+from mobile_llm.compiler.ops.rowwise import Add, Gate, Norm
+
+__all__ = [
+    "Activation",
+    "Add",
+    "Attention",
+    "Cache",
+    "Conv",
+    "DeltaRule",
+    "Embed",
+    "Gate",
+    "GatedMatmul",
+    "Head",
+    "Input",
+    "Matmul",
+    "Norm",
+    "Rope",
+    "with_head",
+]

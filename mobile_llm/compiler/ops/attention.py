@@ -1,0 +1,207 @@
+"""Causal attention over a paged KV cache. Decode is flash decoding: attend to each KV split, then merge the splits."""
+
+from functools import cached_property
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+from mobile_llm.compiler.batch import SequenceState
+from mobile_llm.compiler.builder import Builder
+from mobile_llm.compiler.evaluation import Evaluation
+from mobile_llm.compiler.ops.activations import softcap
+from mobile_llm.compiler.ops.rope import Rope
+from mobile_llm.compiler.ops.rowwise import rms_norm
+from mobile_llm.compiler.program import Argument, Buffer, Extent, Groups
+from mobile_llm.graph import Floats, KVType, Op, ReferenceKV, Retention, State, node
+from mobile_llm.kernels import attention as kernels
+from mobile_llm.kernels import library
+from mobile_llm.kernels.abi import AS_FLOATS, PAGE
+from mobile_llm.kernels.config import FEW_TOKENS
+
+ENDLESS = 1 << 24  # positions, for a window or split without limit
+JOINED_UNITS = 32  # blocks of 32 values that a group of attention_join takes
+KEY_BLOCK = 512  # keys that the reference scores at a time
+HALF_MAX = 65504.0
+HADAMARD = np.float32(32**-0.5) * np.float32(-1) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
+
+
+@node
+class Cache(State):
+    """One layer's keys and values. With a window, a query sees its own position and the window - 1 before it.
+
+    The reference's page is [position, key or value, KV head, bytes], in GGUF's blocks of the cache's type.
+    """
+
+    kv_heads: int
+    head_size: int
+    window: int | None = None
+
+    def retention(self, context: int) -> Retention:
+        return Retention(window=self.window if self.window and self.window < context else None)
+
+    def page_bytes(self, kv: ReferenceKV) -> int:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[_type(kv)]
+        return PAGE * 2 * self.kv_heads * -(-self.head_size // block) * block_bytes
+
+    def bytes_read(self, positions: int, kv: KVType) -> int:
+        return min(positions, self.window or positions) * self.page_bytes(kv) // PAGE
+
+    def store(self, run: Evaluation, sequence: SequenceState, start: int, keys: Floats, values: Floats) -> None:
+        """Each is [position, KV head, head size]."""
+        padding = -self.head_size % gguf.GGML_QUANT_SIZES[_type(run.kv)][0]
+        both = np.pad(np.stack([keys, values], axis=1), [(0, 0)] * 3 + [(0, padding)])
+        _hadamard(both, run.kv)
+        rows = gguf.quants.quantize(both if run.kv == "f32" else both.clip(-HALF_MAX, HALF_MAX), _type(run.kv))
+        for position, row in enumerate(rows, start):
+            self._page(run, sequence, position // PAGE)[position % PAGE] = row.view(np.uint8)
+
+    def load(self, run: Evaluation, sequence: SequenceState, start: int, stop: int) -> Floats:
+        """[key or value, KV head, position, head size]."""
+        pages = [self._page(run, sequence, index) for index in range(start // PAGE, -(-stop // PAGE))]
+        both = gguf.quants.dequantize(np.concatenate(pages)[start % PAGE :][: stop - start], _type(run.kv))
+        _hadamard(both, run.kv)
+        return both[..., : self.head_size].transpose(1, 2, 0, 3)
+
+    def _page(self, run: Evaluation, sequence: SequenceState, index: int) -> NDArray[np.uint8]:
+        return run.page(self, sequence, index).reshape(PAGE, 2, self.kv_heads, -1)
+
+
+@node
+class Attention(Op):
+    """Causal grouped-query attention. Each head of q and k is normed, then rotated; k and v go into the cache.
+
+    Query head h uses KV head h // (heads / kv_heads). Without k and v, the layer reads a cache that an earlier
+    layer has filled.
+    """
+
+    q: Op
+    k: Op | None
+    v: Op | None
+    cache: Cache
+    scale: float  # of the scores
+    rope: Rope | None = None
+    q_norm: Floats | None = None  # [head_size], as Norm's weight
+    k_norm: Floats | None = None
+    v_norm: Floats | None = None
+    eps: float = 0.0
+    softcap: float = 0.0  # if not 0, a scaled score s becomes softcap * tanh(s / softcap)
+    temperature: float = 0.0  # q is multiplied by 1 + temperature * log(1 + position // temperature_period)
+    temperature_period: int = 1
+
+    @cached_property
+    def width(self) -> int:
+        return self.q.width
+
+    @property
+    def state(self) -> Cache:
+        return self.cache
+
+    @property
+    def writes_state(self) -> bool:
+        return self.k is not None
+
+    def reference(self, run: Evaluation) -> Floats:
+        def heads(x: Floats, norm: Floats | None, positions: NDArray[np.intp] | None = None) -> Floats:
+            x = rms_norm(x, norm, self.eps).reshape(len(x), -1, self.cache.head_size)
+            return self.rope.rotate(x, positions) if self.rope and positions is not None else x
+
+        results = []
+        for sequence, start, rows in run.sequences():
+            positions = np.arange(start, start + rows.stop - rows.start)
+            if self.k and self.v:
+                keys = heads(run[self.k][rows], self.k_norm, positions)
+                self.cache.store(run, sequence, start, keys, heads(run[self.v][rows], self.v_norm))
+            q = heads(run[self.q][rows], self.q_norm, positions)
+            q = q * self._query_scales(positions // self.temperature_period)[:, None, None]
+            results += [self._attend(run, sequence, q[group], positions[group]) for group in run.groups(len(q))]
+        return np.concatenate(results)
+
+    def _attend(self, run: Evaluation, sequence: SequenceState, q: Floats, positions: NDArray[np.intp]) -> Floats:
+        """Online softmax over blocks of keys. q is [tokens, heads, head size], already scaled."""
+        tokens, kv_heads, size = len(q), self.cache.kv_heads, self.cache.head_size
+        q = q.reshape(tokens, kv_heads, -1, size).transpose(1, 0, 2, 3).reshape(kv_heads, -1, size)
+        stop = int(positions[-1]) + 1
+        window = self.cache.window or stop
+        query_positions = np.repeat(positions, q.shape[1] // tokens)[:, None]
+        maximum = np.full((*q.shape[:2], 1), np.finfo(np.float32).min)
+        denominator, result = np.zeros_like(maximum), np.zeros_like(q)
+        for first in range(max(0, stop - tokens + 1 - window), stop, KEY_BLOCK):
+            last = min(first + KEY_BLOCK, stop)
+            keys, values = self.cache.load(run, sequence, first, last)
+            distance = query_positions - np.arange(first, last)
+            scores = softcap(q @ keys.transpose(0, 2, 1), self.softcap)
+            scores = np.where((distance >= 0) & (distance < window), scores, -np.inf)
+            before, maximum = maximum, np.maximum(maximum, scores.max(axis=2, keepdims=True))
+            weights, rescale = np.exp(scores - maximum), np.exp(before - maximum)
+            denominator = denominator * rescale + weights.sum(axis=2, keepdims=True)
+            result = result * rescale + weights @ values
+        return (result / denominator).reshape(kv_heads, tokens, -1).transpose(1, 0, 2).reshape(tokens, -1)
+
+    def _query_scales(self, periods: NDArray[np.intp]) -> Floats:
+        return (self.scale * (1 + self.temperature * np.log1p(periods))).astype(np.float32)
+
+    def lower(self, b: Builder) -> None:
+        config, cache, rope, step = b.config, self.cache, self.rope, b.program.step
+        query_heads = self.width // cache.head_size
+        sharing, pairs = query_heads // cache.kv_heads, len(rope.frequencies) if rope else 0
+        norms = self.q_norm is not None, self.k_norm is not None, self.v_norm is not None
+        heads = kernels.Heads(
+            cache.head_size, sharing, b.kv, pairs, bool(rope and rope.neox), *norms, bool(self.softcap)
+        )
+        padded = kernels.padded_head(config, cache.head_size, b.kv)
+        shape = config.attention_shape(sharing, padded, b.tokens)
+        window, split = cache.window or ENDLESS, ENDLESS if b.prefill else b.program.split
+        splits = 1 if b.prefill else min(-(-b.context // split), -(-window // split) + 1)
+        tokens = config.chunk if b.prefill else FEW_TOKENS
+        partial = b.scratch("floats", 4 * tokens * splits * query_heads * kernels.partial_floats(padded))
+        rope_table = b.constant(b.once(rope, lambda: rope.table(b.context)) if rope else None)
+        period = self.temperature_period if self.temperature else ENDLESS
+        periods = np.arange(b.context // period + 1)
+        scales = b.constant(b.once((self.scale, self.temperature, period), lambda: self._query_scales(periods)))
+        new_kv = [*b.floats(self.k), *b.floats(self.v), b.constant(self.k_norm), b.constant(self.v_norm)]
+        stores_itself = self.writes_state and b.tokens == 1 and shape.heads == sharing
+
+        def lower_piece(buffer: Buffer, first: int, kv_heads: int) -> None:
+            def groups(n: Extent) -> Groups:
+                """Each sequence's tokens fill tiles of their own, so each may leave its last one ragged."""
+                tiles = (n.tokens + n.sequences * (shape.tokens - 1)) // shape.tokens
+                return kv_heads * sharing // shape.heads, tiles, min(n.last_split + 1, splits)
+
+            where: list[Argument] = [buffer, b.page_table(cache), kv_heads, first, rope_table, float(self.eps)]
+            if self.writes_state and not stores_itself:
+                store = kernels.store(config, heads)
+                b.launch(store, [step, *new_kv, *where], lambda n: (kv_heads, -(-n.tokens // config.store_tokens), 1))
+                b.remember()
+            queries: list[Argument] = [*b.floats(self.q), b.constant(self.q_norm), scales, period, float(self.softcap)]
+            arguments = [step, *queries, *new_kv, *where, window, split, splits, query_heads, partial]
+            b.launch(kernels.attention(config, heads, shape, stores=stores_itself), arguments, groups)
+            if stores_itself:
+                b.remember()
+
+        for piece in b.state_buffers(cache, cache.kv_heads, kernels.page_bytes(padded, b.kv)):
+            lower_piece(*piece)
+
+        forms = AS_FLOATS if cache.head_size % 32 else b.wanted(self)
+        sizes = {"HEAD_SIZE": cache.head_size, "PADDED": padded, "PARTIAL": kernels.partial_floats(padded)}
+        across = query_heads * -(-cache.head_size // 32)
+        if config.in_groups and not b.prefill:
+            lanes = config.lanes_for(config.most_splits)
+            merge = library.simple(config, "attention_merge", "", lanes, FORMS=forms, **sizes)
+        else:
+            sizes |= {"UNITS": JOINED_UNITS, "ONE_SPLIT": config.in_groups}
+            merge = library.simple(config, "attention_join", FORMS=forms, **sizes)
+            across = -(-across // JOINED_UNITS)
+        arguments = [step, partial, window, split, splits, query_heads, *b.result(self, forms)]
+        b.launch(merge, arguments, lambda n: (across, n.tokens, 1))
+
+
+def _type(kv: ReferenceKV) -> GGMLQuantizationType:
+    return GGMLQuantizationType[kv.upper()]
+
+
+def _hadamard(both: Floats, kv: ReferenceKV) -> None:
+    """Rotates 4-bit keys in place, as `hadamard` of cache.cl does, or back: the matrix is its own inverse."""
+    if kv == "q4_0":
+        both[:, 0] = (both[:, 0].reshape(len(both), -1, 32) @ HADAMARD).reshape(both[:, 0].shape)

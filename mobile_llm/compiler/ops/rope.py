@@ -1,0 +1,38 @@
+"""Rotary position embedding, which attention applies to its queries and keys."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mobile_llm.graph import Floats, node
+from mobile_llm.kernels.abi import ROPE_STEP
+
+
+@node
+class Rope:
+    """Rotates pair i of a head by the angle position * frequencies[i]; values past the pairs stay as they are."""
+
+    frequencies: Floats  # [pairs]
+    neox: bool  # pair i is (i, i + pairs); otherwise it is (2i, 2i + 1)
+    magnitude: float = 1.0  # multiplies the sine and the cosine
+
+    def rotate(self, x: Floats, positions: NDArray[np.intp]) -> Floats:
+        """x is [tokens, heads, head size]. Angles are float64, which keeps them exact at any position."""
+        angles = positions[:, None, None] * self.frequencies.astype(np.float64)
+        cos, sin = ((wave(angles) * self.magnitude).astype(np.float32) for wave in (np.cos, np.sin))
+        pairs = len(self.frequencies)
+        if self.neox:
+            first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+        else:
+            first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        result = x.copy()
+        result[..., first] = x[..., first] * cos - x[..., second] * sin
+        result[..., second] = x[..., first] * sin + x[..., second] * cos
+        return result
+
+    def table(self, context: int) -> Floats:
+        """The rope table of cache.cl. It comes from the host because no GPU's sine is accurate at large angles."""
+        positions = np.concatenate([np.arange(ROPE_STEP), np.arange(0, context, ROPE_STEP)])
+        angles = positions[:, None] * self.frequencies.astype(np.float64)
+        table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        table[:ROPE_STEP] *= self.magnitude
+        return table.astype(np.float32)

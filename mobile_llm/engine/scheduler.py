@@ -1,0 +1,281 @@
+"""Continuous batching: the replies of a model are decoded together, and their prompts read between the steps.
+
+It has no thread of its own. Whoever waits for a piece steps all the replies, unless another thread is doing so. A step
+samples from the batch under way, starts the next one, and only then turns the tokens into text.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from mobile_llm.compiler.batch import Batch, Extension
+from mobile_llm.device import activity
+from mobile_llm.device.clock import running_time
+from mobile_llm.engine.batching import Batcher, Part
+from mobile_llm.engine.generation import Generation
+from mobile_llm.engine.prompt_cache import Entry
+from mobile_llm.engine.session import Session
+from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.runtime.executable import Outputs
+
+READING = "Reading the prompt"
+LOOK_SECONDS = 0.1  # after which a reader looks for itself, in case Ctrl-C has cost it its wake-up
+
+
+class Running(NamedTuple):
+    outputs: Outputs
+    parts: list[Part]
+    prefill: bool
+    began: float  # its submission
+    submitted: float
+
+
+class Scheduler:
+    def __init__(self, session: Session) -> None:
+        self.session, self.closed = session, False
+        self.generations: list[Generation] = []  # the oldest first; any thread may append
+        self.batcher = Batcher(session, self.generations)
+        self.latest: Callable[[], list[int]] = list  # the tokens held of the reply that started last
+        self.interrupt = threading.Event()  # ends a rest or a pause of the governor
+        self._lock = threading.RLock()  # held by whoever uses the session
+        self._busy = False  # the lock's holder is in the middle of something, and may have called the user back
+        self._claims: list[object] = []  # of threads that wait for the lock, and go before the readers
+        self._running: Running | None = None
+        self._begun = False  # the governor has been asked since the last idle time or broken pause
+        self._reported: Generation | None = None  # whose prompt the progress bar follows
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise MobileLLMError("This model has been closed. Open it again with LLM().")
+
+    def add(self, generation: Generation) -> None:
+        self.generations.append(generation)
+        self.latest = lambda: generation.seen
+        self.check_open()
+
+    def cancel(self, generation: Generation) -> None:
+        """From any thread."""
+        was_over, generation.cancelled = generation.over, True
+        if not was_over:
+            self.interrupt.set()
+            generation.reader.set()
+
+    def wait_any(self, generations: Sequence[Generation]) -> None:
+        """Return once one of them is readable. An exception cancels them all."""
+        woken = generations[0].reader
+        for generation in generations:
+            generation.reader = woken
+        try:
+            while not any(generation.readable for generation in generations):
+                if self._claims or not self._lock.acquire(blocking=False):
+                    woken.wait(LOOK_SECONDS)
+                    woken.clear()
+                    continue
+                with self._held():
+                    if not any(generation.readable for generation in generations):
+                        self._step()
+        except BaseException:
+            for generation in generations:
+                self.cancel(generation)
+            raise
+        finally:
+            if (reported := self._reported) and reported.over:
+                self._report(reported)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """The session, with no batch under way. Replies go on afterwards."""
+        self._claims.append(claim := object())
+        try:
+            while not self._lock.acquire(timeout=LOOK_SECONDS):
+                self.interrupt.set()
+        finally:
+            self._claims.remove(claim)
+        with self._held():
+            self.check_open()
+            with self.surviving():
+                self._collect(pace=False)
+                self._retire()
+            self._make_pieces()
+            yield
+
+    @contextlib.contextmanager
+    def surviving(self) -> Iterator[None]:
+        """If the device fails, every reply is read again on the next one."""
+        try:
+            yield
+        except DeviceError as error:
+            self.session.fail(error)
+            self._running = None
+            for generation in self.generations[:]:
+                generation.release()
+                generation.drafter = None  # it knows the old device's costs
+
+    def latest_entries(self) -> list[Entry]:
+        """What is held of the reply that started last: its checkpoints, then itself. For the `exclusive` user."""
+        tokens, prompts = self.latest(), self.session.prompts
+        for generation in self.generations[-1:]:
+            if generation.state and generation.seen == tokens:
+                state = self.session.cache.fork(generation.state)
+                if self.session.cache.earliest(state) <= len(tokens):
+                    self.session.cache.truncate(state, len(tokens))
+                    prompts.add(generation.entry(state, len(tokens)))
+        return prompts.lineage(tokens)
+
+    def forget(self, keep: Sequence[int] = ()) -> None:
+        """Drop all that has been read, but for what can be had of `keep`."""
+        with self.exclusive():
+            self.session.prompts.keep_only(list(keep))
+            for generation in self.generations[:]:
+                generation.release()
+            self.latest = list
+
+    def close(self) -> None:
+        self._cancel_all()
+        with self.exclusive():
+            self.closed = True
+            self._cancel_all()
+            self.generations.clear()
+            self.session.close()
+
+    def _cancel_all(self) -> None:
+        for generation in self.generations[:]:
+            if not generation.over:
+                self.cancel(generation)
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
+        """Releases the lock that the caller has just taken."""
+        waiting, nested = self.generations[:], self._busy
+        try:
+            if nested:
+                raise MobileLLMError("A notify or progress callback cannot use the model. Do that after it returns.")
+            self._busy = True
+            with activity.busy():
+                yield
+        finally:
+            self._busy = nested
+            self._lock.release()
+            for generation in {*waiting, *self.generations[:]}:
+                generation.reader.set()
+
+    def _step(self) -> None:
+        self.check_open()
+        self.interrupt.clear()
+        with self.surviving():
+            self._collect(pace=True)
+            self._retire()
+            self._launch()
+        self._make_pieces()
+        if not self._running:
+            with self.surviving():
+                self._retire()
+
+    def _collect(self, *, pace: bool) -> None:
+        """Wait for the batch under way, and sample from it."""
+        running, returned = self._running, running_time()
+        if running is None or all(part.generation.over for part in running.parts):
+            self._running = None
+            return
+        if any(part.extension.outputs for part in running.parts):
+            found = running.outputs.candidates()
+        else:
+            found = []
+            running.outputs.wait()
+        waited, self._running = running_time() - returned, None
+        # The device also worked while the readers had the last tokens, but for how long is known only if it still does.
+        seconds = running.submitted - running.began + waited + min(waited, returned - running.submitted)
+
+        first = decoded = 0
+        for generation, extension, draft in running.parts:
+            before = len(generation.tokens)
+            if extension.outputs and not generation.over:
+                with self._updating(generation):
+                    generation.sample(running.outputs, found, first, draft)
+            first += extension.outputs
+            decoded += len(generation.tokens) - before if before > generation.prompt_tokens else 0
+        if running.prefill:
+            self._report(running.parts[0].generation)
+        if pace:
+            if decoded:
+                self.session.costs.record(sum(len(part.extension.tokens) for part in running.parts), seconds)
+            self.session.governor.pace(decoded, seconds, self.interrupt)
+
+    def _launch(self) -> None:
+        session, active = self.session, self.batcher.active()
+        new = [not generation.state for generation in active]
+        beginning = not self._begun or all(new) or (any(new) and session.governor.low_battery)
+        if active and beginning and not self.interrupt.is_set():
+            session.governor.begin(self.interrupt)
+        self._begun = bool(active) and not self.interrupt.is_set()
+        if not self._begun:
+            return
+        try:
+            session.recover()
+        except MobileLLMError as error:
+            self._make_pieces()
+            for generation in self.generations[:]:
+                generation.end("error", error)
+            return
+        began = running_time()
+        if planned := self.batcher.next_batch(active):
+            batch, parts = planned
+            outputs = session.executable.run(batch, session.cache)
+            for generation, extension, _ in parts:
+                generation.held = min(extension.sequence.length, len(generation.tokens))
+            self._running = Running(outputs, parts, batch.prefill, began, running_time())
+
+    def _make_pieces(self) -> None:
+        under_way = [part.generation for part in self._running.parts] if self._running else []
+        for generation in self.generations[:]:
+            if generation.sampled:
+                with self._updating(generation):
+                    generation.make_pieces(self.session.governor.low_battery)
+            elif generation.done and generation not in under_way:
+                generation.end("length")  # no token was asked for
+
+    def _retire(self) -> None:
+        """What the ended replies have read goes to the prompt cache. No batch is under way."""
+        for generation in [each for each in self.generations[:] if each.over]:
+            if generation.state:
+                generation.rewind(self.session.cache, len(generation.seen))
+                self._catch_up(generation)
+            if state := generation.state:
+                self.session.prompts.add(generation.entry(state, generation.held))
+            generation.state = generation.drafter = None
+            self.generations.remove(generation)
+            for other in self.generations[:]:
+                other.displaced = False
+
+    def _catch_up(self, generation: Generation) -> None:
+        """After a wrong last draft, so that the next turn starts from the same bits as it would without drafts."""
+        state, end = generation.state, generation.prompt_tokens + generation.made - 1
+        missing = generation.tokens[generation.held : end]
+        wanted = state and generation.ended and generation.held >= generation.prefill_end
+        if state and wanted and 0 < len(missing) <= FEW_TOKENS and self.session.reserve(state, len(missing)):
+            self.session.executable.run(Batch([Extension(state, missing)]), self.session.cache)
+            generation.held = end
+
+    def _report(self, generation: Generation) -> None:
+        total = generation.prompt_tokens - generation.cached_tokens
+        if generation.held < generation.prefill_end - FEW_TOKENS and not generation.over:
+            self._reported = generation
+            self.session.listeners.progress(READING, max(0, generation.held - generation.cached_tokens), total)
+        elif self._reported:
+            self._reported = None
+            self.session.listeners.progress(READING, total, total)
+
+    @contextlib.contextmanager
+    def _updating(self, generation: Generation) -> Iterator[None]:
+        """A reply's own fault ends it alone. So does Ctrl-C, which may leave its sampler or its text half changed."""
+        try:
+            yield
+        except DeviceError:
+            raise
+        except Exception as error:
+            generation.end("error", error)
+        except BaseException:
+            generation.cancelled = True
+            raise
