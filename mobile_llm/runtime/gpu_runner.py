@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -202,7 +201,7 @@ class GPURunner(Runner):
         if self._busy:
             with device_errors():
                 if self.config.polling:
-                    self._watch.call(partial(self._poll, self._cl.enqueue_marker(self._queue)))
+                    self._watch.call(lambda: self._poll(self._cl.enqueue_marker(self._queue)))
                 else:
                     self._watch.call(self._queue.finish)
             self._busy = False

@@ -114,7 +114,7 @@ def test_prompts_that_come_together_read_their_common_start_once(open_tiny, arch
     replies = llm.chat_many(CHATS[:8], **LETTERS)
     for reply in replies:
         reply.read()
-    assert all(reply.cached_tokens > len(SYSTEM["content"]) for reply in replies[1:])
+    assert all(reply.cached_tokens > len(llm.tokenizer.encode(SYSTEM["content"])) for reply in replies[1:])
 
 
 def test_replies_on_several_threads_all_finish(open_tiny):

@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from mobile_llm.runtime.executable import Candidates
 
 from mobile_llm import MobileLLMError
 from mobile_llm.engine.options import Options, recommended
 from mobile_llm.engine.sampling import Sampler, log_probabilities
+from mobile_llm.runtime.executable import Candidates
 
 
 def reference(logits, options, prompt=(), reply=(), allowed=None):
