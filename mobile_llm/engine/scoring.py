@@ -20,8 +20,11 @@ def score(scheduler: Scheduler, tokens: list[int], vocabulary: int) -> Iterator[
     state, cache = SequenceState(), None
     while done < len(tokens):
         blocks: list[Floats] = []
-        with scheduler.exclusive(), scheduler.surviving():
+        with scheduler.exclusive():
             session.recover()
+        with scheduler.exclusive(), scheduler.surviving():
+            if session.failure:  # in another thread's step, just now
+                continue
             scheduler.interrupt.clear()
             if cache is not session.cache:
                 session.governor.begin(scheduler.interrupt)

@@ -55,7 +55,7 @@ class Session:
             try:
                 self._use(self._load(failed=self.executable))
             except MobileLLMError as refusal:
-                raise MobileLLMError(f"The device failed: {self.failure}. {refusal}") from refusal
+                raise DeviceError(f"The device failed: {self.failure}. {refusal}") from refusal
             self.failure = None
 
     def reserve(self, state: SequenceState, tokens: int) -> bool:

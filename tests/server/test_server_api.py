@@ -12,7 +12,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from support.scripted import scripted_llm
 from support.serving import HI, scripted, serving
 
-from mobile_llm.errors import MobileLLMError
+from mobile_llm.errors import DeviceError
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
@@ -383,7 +383,7 @@ def test_a_prompt_past_the_context_is_refused_with_both_numbers(stream):
         assert served.post(messages=long_chat, drop_old_turns=True).json()["dropped_messages"] == 2
 
 
-@pytest.mark.parametrize("error", [MobileLLMError("The GPU is lost."), KeyError("a secret prompt")])
+@pytest.mark.parametrize("error", [DeviceError("The GPU is lost."), KeyError("a secret prompt")])
 def test_a_failure_reaches_the_client_and_the_server_goes_on(says, error, caplog):
     def fail(prompt):
         raise error

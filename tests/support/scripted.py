@@ -8,7 +8,7 @@ import numpy as np
 from support.tiny_models import write_model
 from support.vocabulary import IM_END
 
-from mobile_llm import LLM
+from mobile_llm import LLM, MobileLLMError
 from mobile_llm.kernels.abi import TOP_CANDIDATES
 from mobile_llm.runtime.executable import Candidates, Executable, Info, Outputs
 from mobile_llm.runtime.kv_cache import KVCache
@@ -79,7 +79,16 @@ class ScriptedLLM(LLM):
         super().__init__(path, **options)
 
     def _opener(self, graph, **settings):
-        return lambda failed: ScriptedExecutable(self.vocabulary, self.context, self._script_of, self.delay)
+        refused = []
+
+        def load(failed):
+            """A device that has failed is back at the second try."""
+            if failed and failed not in refused:
+                refused.append(failed)
+                raise MobileLLMError("Nothing can take over.")
+            return ScriptedExecutable(self.vocabulary, self.context, self._script_of, self.delay)
+
+        return load
 
     def _script_of(self, sequence):
         generation = next((each for each in self.scheduler.generations[:] if each.state is sequence), None)

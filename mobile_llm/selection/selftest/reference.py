@@ -39,7 +39,7 @@ class Reference(Evaluation):
                 return TOLERANCE * (_usual_product(self[op.x], op.weight) + op.softcap / 100)
             case ops.Matmul():
                 usual = np.concatenate([_usual_product(self[op.x], weight) for weight in op.weights], axis=1)
-                return TOLERANCE * (usual + np.abs(0 if op.bias is None else op.bias))
+                return TOLERANCE * (usual if op.bias is None else usual + np.abs(op.bias))
             case ops.GatedMatmul():
                 gate, up = (self.product(self[op.x], weight) for weight in op.matrices)
                 usual_gate, usual_up = (_usual_product(self[op.x], weight) for weight in op.matrices)
