@@ -27,7 +27,7 @@ from mobile_llm.graph import Floats, Graph, KVType
 from mobile_llm.power.governor import Governor
 from mobile_llm.runtime.executable import Executable, Info
 from mobile_llm.text.chat_template import ChatTemplate
-from mobile_llm.text.messages import clean_messages, clean_tools
+from mobile_llm.text.messages import clean_messages, clean_tools, prefill_text
 from mobile_llm.text.stream import ReplyStream
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -162,7 +162,9 @@ class LLM:
             if think:
                 raise MobileLLMError("A reply under a schema cannot think first. Leave out think or the schema.")
             think = False
-        constraint = self._constraint(chosen)
+        if think and not self._template.can_think:
+            self.notify("This model has no thinking mode, so it answers at once.")
+        constraint = self._constraint(chosen, prefill_text(messages))
         cleaned = clean_messages(messages)
         self._refuse_if_huge(
             str(clean_tools(tools)), *(each["content"] for each in cleaned if each["role"] == "system")
@@ -174,7 +176,10 @@ class LLM:
             prompt, cut, dropped, superseded = turns.fit(messages, encode, self.context, max(room, 1), self._cuts)
         else:
             prompt, cut, dropped, superseded = encode(messages), turns.Cut(), 0, None
-        stream = ReplyStream(self.tokenizer, chosen.stop, None if constraint else prompt, None if constraint else tools)
+        begun = self._template.prefill(messages, think=think, tools=tools)
+        stream = ReplyStream(
+            self.tokenizer, chosen.stop, None if constraint else prompt, None if constraint else tools, begun
+        )
         generation = self._generation(prompt, chosen, self.tokenizer, constraint, stream)
         if superseded is not None:
             self.notify(f"The context ({self.context} tokens) is full: the {dropped} oldest messages are left out.")
@@ -309,12 +314,12 @@ class LLM:
 
         return Vocabulary(self.tokenizer.token_bytes + [b""] * (self.vocabulary - len(self.tokenizer)))
 
-    def _constraint(self, options: Options) -> "Constraint | None":
+    def _constraint(self, options: Options, prefill: str = "") -> "Constraint | None":
         if options.schema is None:
             return None
         from mobile_llm.text.schema import Constraint, Schema
 
-        return Constraint(Schema(options.schema), self._schema_vocabulary)
+        return Constraint(Schema(options.schema), self._schema_vocabulary, prefill)
 
     def _owns(self, reply: object) -> bool:
         return isinstance(reply, Reply) and reply.scheduler is self.scheduler

@@ -44,7 +44,7 @@ class Reference(Evaluation):
                 gate, up = (self.product(self[op.x], weight) for weight in op.matrices)
                 usual_gate, usual_up = (_usual_product(self[op.x], weight) for weight in op.matrices)
                 activated = np.abs(activate(gate, op.activation))
-                return TOLERANCE * (activated * usual_up + usual_gate * (np.abs(up) + usual_up))
+                return (TOLERANCE * (activated * usual_up + usual_gate * (np.abs(up) + usual_up))).astype(np.float32)
             case ops.Gate():  # far below 0, an activation is right only to the precision of its input
                 usual = usual + np.abs(self[op.x]) * (1 + np.abs(self[op.gate])) / 100
         return TOLERANCE * (usual + np.abs(self[op]))
