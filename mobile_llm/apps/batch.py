@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mobile_llm.apps import parameters
 from mobile_llm.apps.batch_output import ReplyFile, fingerprint
 from mobile_llm.apps.parameters import OBJECT, TEXT, Parameters
+from mobile_llm.engine.batching import MOST_SEQUENCES
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.text.messages import clean_messages
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
     from mobile_llm.engine.reply import Reply
 
-IN_FLIGHT = 1
 # The fields that ask something of the model, here or in other engines. Any other is the user's own, and is only copied.
 OPTION_FIELDS = (
     *parameters.SAMPLING,
@@ -159,7 +159,7 @@ def answer(
     while waiting or running:
         if while_charging and llm.governor.readings().plugged is False:
             llm.governor.wait_until_charging()
-        if waiting and len(running) < IN_FLIGHT:
+        if waiting and len(running) < MOST_SEQUENCES:
             prompt = waiting.popleft()
             try:
                 reply, is_json = start_reply(llm, prompt.fields, settings)
@@ -167,9 +167,9 @@ def answer(
                 llm.notify(f"Line {prompt.line} is not answered: {error}")
                 yield prompt
             else:
-                running[reply] = prompt, is_json
+                running[reply.start()] = prompt, is_json
             continue
-        for reply in list(running):
+        for reply in llm.wait_any(list(running)):
             prompt, is_json = running[reply]
             try:
                 if next(reply, None) is not None:

@@ -8,10 +8,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from mobile_llm.engine.batching import MOST_SEQUENCES
 from mobile_llm.engine.reply import Piece, Reply
 from mobile_llm.server.failures import Failure
 
-MAX_DECODING = 16  # sequences in one pass of the engine
 MAX_WAITING = 8
 RETRY_SECONDS = 5
 
@@ -93,11 +93,10 @@ class Jobs:
         self.last_speed: float | None = None
         self.closed = False
         self.lock = threading.Lock()
-        self.turn = threading.Lock()
 
     @property
     def waiting(self) -> int:
-        return max(0, len(self.running) - MAX_DECODING)
+        return max(0, len(self.running) - MOST_SEQUENCES)
 
     @property
     def speed(self) -> float | None:
@@ -120,11 +119,7 @@ class Jobs:
                 self.running = [*self.running, job]
 
     def run(self, job: Job) -> None:
-        while not job.cancelled:
-            if self.turn.acquire(timeout=0.05):  # the engine still runs one reply at a time
-                job.run()
-                self.turn.release()
-                break
+        job.run()
         with self.lock:
             self.last_speed = self.speed
             self.running = [each for each in self.running if each is not job]

@@ -7,12 +7,13 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 
 from mobile_llm.apps.parameters import TEXT, Parameters, check_model, read_response_format, read_sampling, read_thinking
+from mobile_llm.engine.batching import MOST_SEQUENCES
 from mobile_llm.engine.llm import LLM
 from mobile_llm.engine.options import RULES, SWITCH, Rule, whole
 from mobile_llm.engine.reply import Piece
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.server.failures import Failure, invalid
-from mobile_llm.server.jobs import MAX_DECODING, Job
+from mobile_llm.server.jobs import Job
 from mobile_llm.server.protocol import CompletionRequest, Endpoint, Format, Json
 from mobile_llm.server.tools import Tools, enforceable
 from mobile_llm.text.messages import clean_messages
@@ -69,7 +70,7 @@ def read_common(given: Parameters, names: Collection[str]) -> CompletionRequest:
     for label in LABELS:
         given.take(label)
     request = CompletionRequest(read_sampling(given), bool(given.take("stream", SWITCH)))
-    request.choices = given.take("n", Rule(f"a whole number from 1 to {MAX_DECODING}", whole(1, MAX_DECODING))) or 1
+    request.choices = given.take("n", Rule(f"a whole number from 1 to {MOST_SEQUENCES}", whole(1, MOST_SEQUENCES))) or 1
     streaming = given.within("stream_options")
     request.include_usage = bool(streaming.take("include_usage", SWITCH))
     streaming.finish()

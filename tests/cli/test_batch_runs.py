@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from mobile_llm.apps import batch
 from mobile_llm.apps.batch_output import ReplyFile
 from mobile_llm.power.readings import Readings
 from mobile_llm.storage import config_dir
@@ -45,7 +46,7 @@ def test_each_form_of_row(command):
     assert texts() == ["A\u2028B", "BC", "E"]
     row = json.loads(OUTPUT.read_bytes().splitlines()[1])
     assert (row["id"], row["line"], row["finish_reason"], row["input"]["note"]) == (7, 2, "length", "mine")
-    assert ["shared" in prompt for prompt in command.llm.prompts] == [True, True, False]
+    assert sorted(("user\ne" in each, "shared" in each) for each in command.llm.prompts) == [(0, 1), (0, 1), (1, 0)]
 
 
 def test_a_kill_at_any_byte_loses_and_repeats_nothing(command):
@@ -61,6 +62,51 @@ def test_a_kill_at_any_byte_loses_and_repeats_nothing(command):
     OUTPUT.write_bytes(whole[: ends[1]] + bytes(100))
     command(*BATCH)
     assert texts() == ["É", "É", "B"]
+
+
+def test_lines_are_decoded_together_and_end_in_order(command):
+    lines = [f"{number} " + "z" * (1 + number * 7 % 23) for number in range(40)]
+    write(*lines)
+    Path("real").touch(0o640)
+    OUTPUT.symlink_to("real")
+    assert command(*BATCH, "--no-speculate").status == 0
+    assert texts() == [line.upper() for line in lines]
+    assert OUTPUT.is_symlink() and OUTPUT.stat().st_mode & 0o777 == 0o640
+    tokens = sum(json.loads(row)["generated_tokens"] for row in OUTPUT.read_bytes().splitlines())
+    assert len(command.llm.executable.submissions) < tokens / 5
+
+
+@pytest.mark.parametrize("stored", [1, 7, 19])
+def test_a_reply_is_stored_as_it_ends_so_an_interruption_costs_only_the_others(command, monkeypatch, stored):
+    def add_then_interrupt(self, *row, add=ReplyFile.add):
+        add(self, *row)
+        if len(self.done) == stored:
+            raise KeyboardInterrupt
+
+    lines = ["z" * 300, *(f"{number}" + "z" * (number % 5) for number in range(24))]
+    write(*lines)
+    with monkeypatch.context() as patched:
+        patched.setattr(ReplyFile, "add", add_then_interrupt)
+        assert command(*BATCH).status == 130
+    before = OUTPUT.read_bytes()
+    assert len(texts()) == stored and "Z" * 300 not in texts()
+    assert command(*BATCH).status == 0 and len(command.llm.prompts) == len(lines) - stored
+    assert OUTPUT.read_bytes().startswith(before) and sorted(texts()) == sorted(line.upper() for line in lines)
+
+
+def test_a_low_battery_keeps_no_cut_reply_of_many_and_starts_no_more(command, monkeypatch):
+    lines = [f"{number}a. and more" if number else "a" for number in range(30)]
+    write(*lines)
+    battery(command, monkeypatch, lambda llm: Readings(battery_percent=3, plugged=False))
+    status, _, err = command(*BATCH, "--min-battery", 10)
+    assert (status, texts()) == (1, ["A"]) and "run the same command" in err and len(command.llm.prompts) <= 16
+
+
+def test_a_line_that_fails_in_mid_reply_stops_no_other(command):
+    banned = ", ".join(f'"{token}": -1e999' for token in b"1 \t\r\n")
+    Path("in.jsonl").write_text(f'{{"prompt": "a", "schema": {{"const": 1}}, "logit_bias": {{{banned}}}}}\n"b"')
+    status, _, err = command(*BATCH)
+    assert (status, texts()) == (1, ["B"]) and "Line 1 is not answered: No token is allowed" in err
 
 
 def test_only_new_and_changed_prompts_are_answered(command):
@@ -155,6 +201,7 @@ def battery(command, monkeypatch, reading):
 
 @pytest.mark.parametrize("second, kept", [("one. two. three", ["A"]), ("b", ["A", "B"])])
 def test_a_low_battery_stops_the_run_and_a_cut_reply_is_not_kept(command, monkeypatch, second, kept):
+    monkeypatch.setattr(batch, "MOST_SEQUENCES", 1)
     write("a", second, "c")
     battery(
         command, monkeypatch, lambda llm: Readings(battery_percent=3 if len(llm.prompts) > 1 else 50, plugged=False)

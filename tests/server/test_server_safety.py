@@ -1,5 +1,6 @@
 """Who is let in, the limits, and clients that misbehave."""
 
+import contextlib
 import gc
 import re
 import socket
@@ -12,11 +13,12 @@ import pytest
 from support.serving import KEY, scripted
 from support.stand_in_sensors import Scripted, eventually
 
+from mobile_llm.engine.batching import MOST_SEQUENCES
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors
 from mobile_llm.server import access, body, tools
-from mobile_llm.server.jobs import MAX_DECODING, MAX_WAITING, Job
+from mobile_llm.server.jobs import MAX_WAITING, Job
 from mobile_llm.storage import config_dir
 
 ENDLESS = {"ignore_eos": True, "logit_bias": {"65": 100}}
@@ -175,7 +177,7 @@ def test_a_client_that_leaves_frees_its_place_and_the_model(stream):
         with served.raw(stream=stream, **ENDLESS):
             assert eventually(lambda: served.llm.prompts)
             reply = jobs.running[0].replies[0]
-            waiting = [served.raw(stream=stream, **ENDLESS) for _ in range(MAX_DECODING - 1 + MAX_WAITING)]
+            waiting = [served.raw(stream=stream, **ENDLESS) for _ in range(MOST_SEQUENCES - 1 + MAX_WAITING)]
             assert eventually(lambda: jobs.waiting == MAX_WAITING)
             with pytest.raises(openai.RateLimitError) as caught:
                 served.chat()
@@ -187,6 +189,15 @@ def test_a_client_that_leaves_frees_its_place_and_the_model(stream):
         assert eventually(lambda: not jobs.running)
         assert served.chat().choices[0].message.content == "Hello."
         assert reply.finish_reason == "cancelled"
+
+
+def test_requests_are_decoded_together():
+    with scripted("Hello.", delay=0.002, context=100_000, speculate=False) as served, contextlib.ExitStack() as others:
+        for _ in range(MOST_SEQUENCES - 1):
+            others.enter_context(served.raw(**ENDLESS))
+        assert eventually(lambda: len(served.llm.prompts) == MOST_SEQUENCES - 1)
+        assert served.chat().choices[0].message.content == "Hello."
+        assert served.llm.executable.submissions.count(MOST_SEQUENCES) >= 3
 
 
 def test_a_client_that_stops_reading_is_dropped(monkeypatch):
