@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.compiler.program import SLACK, Argument, Buffer, Groups, Launch
+from mobile_llm.device.affinity import Placement
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
 from mobile_llm.kernels.config import round_up
@@ -32,8 +33,8 @@ class CPURunner(Runner):
 
     max_alloc = LARGEST_BUFFER
 
-    def __init__(self, config: CPUConfig, threads: int) -> None:
-        self.config, self.pool = config, ThreadPool(threads)
+    def __init__(self, config: CPUConfig, placement: Placement | int) -> None:
+        self.config, self.pool = config, ThreadPool(placement)
         self._memory: dict[Buffer, NDArray[np.uint8]] = {}  # replaced, never changed, as a late thread may hold it
         self._kernels: dict[Launch, tuple[Any, int]] = {}  # the entry point of its program, and its number there
         self._entries: dict[Launch, NDArray[np.int64]] = {}

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.compiler.program import SLACK, Buffer, Groups, Launch, kernels_of
+from mobile_llm.device.affinity import Affinity, Placement, for_gpu_host
 from mobile_llm.device.context import device_errors, open_queue
-from mobile_llm.device.driver import load_opencl
+from mobile_llm.device.driver import load_opencl, own_threads
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
@@ -32,7 +33,7 @@ class GroupTooLarge(DeviceError):
 
 
 class GPURunner(Runner):
-    def __init__(self, config: GPUConfig, profile: Profile, device: Any) -> None:
+    def __init__(self, config: GPUConfig, profile: Profile, device: Any, placement: Placement | None = None) -> None:
         self.config, self.profile, self.device = config, profile, device
         self.max_alloc = profile.max_alloc
         self._cl, self._queue = load_opencl(), open_queue(profile, device)
@@ -45,6 +46,8 @@ class GPURunner(Runner):
         self._mapped: dict[Buffer, NDArray[np.uint8]] = {}
         self._sent: dict[Buffer, int] = {}
         self._busy, self._watch = False, Watch()
+        watcher, self.placement = self._watch.thread_id, placement or Placement()
+        self._affinity = Affinity(self.placement, for_gpu_host, lambda: [watcher, *own_threads()])
 
     def build(self, launches: list[Launch], progress: Progress) -> None:
         cl, kernels = self._cl, kernels_of(launches)
@@ -186,7 +189,8 @@ class GPURunner(Runner):
 
     def start(self, prepared: list[list[tuple[Any, ...]]]) -> None:
         enqueue, writing = self._cl.enqueue_nd_range_kernel, self._cl.map_flags.WRITE_INVALIDATE_REGION
-        with device_errors():
+        self._affinity.follow()
+        with device_errors(), self._affinity.caller_pinned():
             while self._mapped:
                 self._unmap(self._mapped.popitem()[1])
             self._busy = True
@@ -198,7 +202,7 @@ class GPURunner(Runner):
                 self._mapped[buffer] = self._map(self._memory[buffer], writing, 0, nbytes, wait=False)
 
     def wait(self) -> None:
-        if self._busy:
+        if self._busy or self._watch.hung:
             with device_errors():
                 if self.config.polling:
                     self._watch.call(lambda: self._poll(self._cl.enqueue_marker(self._queue)))
@@ -238,6 +242,7 @@ class GPURunner(Runner):
         return values
 
     def close(self) -> None:
+        self._affinity.release()
         with contextlib.suppress(self._cl.Error, DeviceError):
             while self._mapped:
                 self._unmap(self._mapped.popitem()[1])

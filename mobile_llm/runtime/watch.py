@@ -1,5 +1,6 @@
 """A driver's blocking calls, made on another thread: nothing can interrupt them, but the caller can give up."""
 
+import os
 import queue
 import threading
 import weakref
@@ -19,9 +20,15 @@ class Watch:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self.hung = False
-        threading.Thread(target=_serve, args=[self._jobs], name="mobile-llm-gpu", daemon=True).start()
+        self._gave_up, self._process = False, os.getpid()
+        (thread := threading.Thread(target=_serve, args=[self._jobs], name="mobile-llm-gpu", daemon=True)).start()
+        self.thread_id = thread.native_id or 0
         weakref.finalize(self, self._jobs.put, None)
+
+    @property
+    def hung(self) -> bool:
+        """Also in a forked child, which has neither this thread nor the driver's."""
+        return self._gave_up or os.getpid() != self._process
 
     def call(self, blocking: Callable[[], Result]) -> Result:
         """After one call has hung, all fail at once."""
@@ -36,7 +43,9 @@ class Watch:
                 if isinstance(outcome, Exception):
                     raise outcome
                 return outcome
-            self.hung = True
+            self._gave_up = True
+        if not self._gave_up:
+            raise DeviceError("its driver does not work in a forked process")
         raise DeviceError(f"it gave no answer in {LIMIT_SECONDS:.0f} s")
 
 

@@ -10,6 +10,7 @@ from mobile_llm.compiler.program import Buffer
 from mobile_llm.device import ram
 from mobile_llm.errors import DeviceError
 from mobile_llm.models.shapes import RandomFile
+from mobile_llm.runtime.threads import ThreadPool
 
 
 def record_submissions(monkeypatch, runner, seconds):
@@ -65,7 +66,7 @@ def test_the_buffer_is_split_to_the_allocation_limit_and_no_two_pages_are_alike(
 
 def test_an_executable_s_probe_has_its_threads(monkeypatch):
     backend = open_path(models.load(RandomFile("360M", layers=1, vocabulary=320)).graph, "native").executable
-    backend.runner.pool.threads = 3
+    backend.runner.pool = ThreadPool(3)
     with Bandwidth.beside(backend, MIB) as probe:
         assert probe._runner is not backend.runner
         assert (type(probe._runner), probe._runner.threads) == (type(backend.runner), 3)

@@ -157,6 +157,6 @@ def upload_speeds(profile: Profile, device: Any) -> dict[str, float]:
 
 def _twin(runner: Runner) -> Runner:
     if isinstance(runner, GPURunner):
-        return GPURunner(runner.config, runner.profile, runner.device)
+        return GPURunner(runner.config, runner.profile, runner.device, runner.placement)
     assert isinstance(runner, CPURunner)
-    return CPURunner(runner.config, runner.threads)
+    return CPURunner(runner.config, runner.pool.placement)
