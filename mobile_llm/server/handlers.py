@@ -8,6 +8,7 @@ from mobile_llm.engine.llm import LLM
 from mobile_llm.engine.reply import Piece, Reply
 from mobile_llm.server.jobs import Job
 from mobile_llm.server.protocol import CompletionRequest
+from mobile_llm.text.messages import prefill_text
 from mobile_llm.text.tool_calls import ToolCall
 
 NO_TOKEN = -1  # of a piece that only carries what was held back
@@ -49,7 +50,7 @@ def under_schema(llm: LLM, request: CompletionRequest, job: Job, schema: dict[st
         for piece in reply:
             job.emit(replace(piece, text=""))
     reason = finish_reason(reply)
-    if reason == "stop" and (calls := request.tools.read_calls(reply.text)):
+    if reason == "stop" and (calls := request.tools.read_calls(prefill_text(request.messages) + reply.text)):
         job.emit(Piece(NO_TOKEN, tool_calls=calls))
         return "tool_calls"
     if request.schema is not None and not request.tools.required:

@@ -252,6 +252,12 @@ def test_a_model_that_would_rather_talk_is_made_to_call(says, choice, names):
     assert (completion.choices[0].message.content, completion.choices[0].finish_reason) == (None, "tool_calls")
 
 
+def test_a_forced_call_goes_on_from_the_assistants_last_message(says):
+    begun = {"role": "assistant", "content": '{"name": "weather", "arguments": {"city": "Os'}
+    completion = says('lo"}}').chat([*HI, begun], tools=TOOLS, tool_choice="required")
+    assert calls_of(completion) == [("weather", {"city": "Oslo"})]
+
+
 def test_a_forced_call_that_is_cut_short_is_not_delivered(says):
     choice = says(call("time")).chat(tools=TOOLS, tool_choice="required", max_tokens=3).choices[0]
     assert (choice.message.tool_calls, choice.message.content, choice.finish_reason) == (None, "", "length")
