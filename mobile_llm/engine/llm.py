@@ -27,6 +27,7 @@ from mobile_llm.graph import Floats, Graph, KVType
 from mobile_llm.power.governor import Governor
 from mobile_llm.runtime.executable import Executable, Info
 from mobile_llm.text.chat_template import ChatTemplate
+from mobile_llm.text.markers import THINKING
 from mobile_llm.text.messages import clean_messages, clean_tools, prefill_text
 from mobile_llm.text.stream import ReplyStream
 from mobile_llm.text.tokenizer import Tokenizer
@@ -181,6 +182,10 @@ class LLM:
             self.tokenizer, chosen.stop, None if constraint else prompt, None if constraint else tools, begun
         )
         generation = self._generation(prompt, chosen, self.tokenizer, constraint, stream)
+        if think is False and not constraint and not begun:  # the prompt only asks, and a model may think all the same
+            spellings = (self.tokenizer.encode(marker, special=True) for marker in THINKING)
+            if openings := [ids[0] for ids in spellings if len(ids) == 1]:
+                generation.sampler.ban_opening(openings, self.tokenizer.piece)
         if superseded is not None:
             self.notify(f"The context ({self.context} tokens) is full: the {dropped} oldest messages are left out.")
             generation.supersedes, self._cuts = superseded, [*self._cuts, cut][-REMEMBERED_CUTS:]

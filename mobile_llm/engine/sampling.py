@@ -57,12 +57,22 @@ class Sampler:
             self.offsets[list(banned)] = -np.inf
         self.largest_offset = np.float32(max([0, *options.logit_bias.values()]))
 
+        self.lifted: dict[int, float] = {}  # the offsets that tokens get back once the reply has opened
+        self.spell: Callable[[int], bytes] = lambda token: b""
+
         self.window: deque[int] = deque()
         self.repeats: NDArray[np.int32] | None = None  # [vocabulary]: how often each is in the window
         if options.repeat_penalty != 1 and options.repeat_last_n:
             self.repeats = np.zeros(vocabulary, np.int32)
             self.window.extend(prompt[-options.repeat_last_n :])
             np.add.at(self.repeats, list(self.window), 1)
+
+    def ban_opening(self, tokens: Collection[int], spell: Callable[[int], bytes]) -> None:
+        """Rule these out until the reply has more than white space."""
+        if self.offsets is None:
+            self.offsets = np.zeros(self.vocabulary, np.float32)
+        self.lifted, self.spell = {token: float(self.offsets[token]) for token in tokens}, spell
+        self.offsets[list(tokens)] = -np.inf
 
     def choose(self, candidates: Candidates, all_logits: Callable[[], Floats]) -> int:
         """Changes nothing, so it may be asked again after a device's failure."""
@@ -77,6 +87,9 @@ class Sampler:
     def accept(self, token: int) -> None:
         """Move on to the next position."""
         self.draw = self.random.random()
+        if self.lifted and self.offsets is not None and self.spell(token).strip():
+            self.offsets[list(self.lifted)] = list(self.lifted.values())
+            self.lifted = {}
         if self.counted and self.offsets is not None:
             presence = 0.0 if token in self.used else self.options.presence_penalty
             self.offsets[token] -= presence + self.options.frequency_penalty

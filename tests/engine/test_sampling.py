@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from support.scripted import scripted_llm
 
 from mobile_llm import MobileLLMError
 from mobile_llm.engine.options import Options, recommended
@@ -137,6 +138,17 @@ def test_banning_every_token_is_an_error():
     sampler = Sampler(Options(), [], 64, banned=range(64))
     with pytest.raises(MobileLLMError, match="No token is allowed"):
         sampler.choose(Candidates(np.arange(64, dtype=np.int32), logits), lambda: logits)
+
+
+@pytest.mark.parametrize("opening", ["", "\n\n"])
+def test_a_model_that_is_told_not_to_think_cannot_begin_to_but_may_name_the_marker(opening):
+    messages = [{"role": "user", "content": "Hi"}]
+    with scripted_llm(f"{opening}<think>Hm.</think>Yes", user_defined=["<think>", "</think>"]) as llm:
+        free, told = llm.chat(messages), llm.chat(messages, think=False, temperature=0)
+        free.read(), told.read()
+        assert (free.thinking, told.thinking) == ("Hm.", "")
+        llm.replies = ["Write <think> first."]
+        assert llm.chat(messages, think=False).read() == "Write <think> first."
 
 
 def test_log_probabilities():
