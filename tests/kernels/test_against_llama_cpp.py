@@ -1,13 +1,15 @@
-"""Files that llama.cpp made, against float32 arithmetic on the same dequantised weights."""
+"""Trained and quantised models, against float32 arithmetic on the same dequantised weights."""
 
 import subprocess
 
 import pytest
+from conftest import TEST_CACHE
 from support.backends import decoded_logits, on_paths, open_path
 from support.tiny_models import prompt_logits, reference_logits
 
 from mobile_llm import Tokenizer, models
 from mobile_llm.models import shapes
+from mobile_llm.weights import store
 from mobile_llm.weights.gguf_file import GGUFFile
 from tools.benchmarks.accuracy import PROSE, float32_logits, llama_cpp_logits, mean_kl
 
@@ -30,8 +32,9 @@ TYPES = [
 
 
 @on_paths("native")
-def test_a_trained_model_keeps_its_distribution(path, peer):
-    with GGUFFile(peer / "models/smollm2-135M-Q4_0.gguf") as file:
+def test_a_trained_model_keeps_its_distribution(path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(TEST_CACHE / "data"))
+    with GGUFFile(store.resolve("smollm2-135m")) as file:
         tokens = Tokenizer(file).encode_prompt(PROSE.read_text(encoding="utf-8"))[:320]
         expected, backend = float32_logits(file, tokens), open_path(models.load(file).graph, path, len(tokens))
         assert mean_kl(expected, prompt_logits(backend, tokens)) < 0.005

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="as_phone.py needs x86-64")]
 
 
-def run_as(phone, selection, folder, *options, paths="gpu"):
+def run_as(phone, selection, folder, *options, paths="gpu", under="tests/kernels"):
     need("cc")
     tool = [
         sys.executable,
@@ -35,8 +35,9 @@ def run_as(phone, selection, folder, *options, paths="gpu"):
     ]
     tests = [sys.executable, "-m", "pytest", "-q", "-m", "", "--tb=short", "-pno:cacheprovider", "-k", selection]
     env = os.environ | {"MOBILE_LLM_TEST_PATHS": paths, "XDG_CACHE_HOME": str(TEST_CACHE.parent)}
+    env["MOBILE_LLM_TEST_DEVICE"] = "gpu"
     env["CL_CONFIG_USE_VECTORIZER"] = "False"  # these tests spend their time building, and it is most of that
-    done = subprocess.run([*tool, "--", *tests, "tests/kernels"], cwd=ROOT, env=env, capture_output=True, text=True)
+    done = subprocess.run([*tool, "--", *tests, under], cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
     assert json.loads((folder / "counts.json").read_text())["refusals"] == 0, done.stderr[-2000:]
 
@@ -95,6 +96,12 @@ def test_kernels_that_allow_only_small_groups(phone, limit, tmp_path):
 )
 def test_the_vendor_families(phone, selection, tmp_path):
     run_as(phone, f"on_path and ({selection})", tmp_path)
+
+
+@pytest.mark.parametrize("phone", ["adreno-740", "mali-g715"])
+def test_a_reply_is_the_same_alone_and_in_company(phone, tmp_path):
+    """With sliding windows and shared caches, and with recurrent state."""
+    run_as(phone, "alone_and_in_company and (gemma4 or qwen35)", tmp_path, under="tests/engine/test_batches.py")
 
 
 def test_the_generic_family(tmp_path):
