@@ -15,19 +15,15 @@ class Rope:
     neox: bool  # pair i is (i, i + pairs); otherwise it is (2i, 2i + 1)
     magnitude: float = 1.0  # multiplies the sine and the cosine
 
+    @property
+    def pair_distance(self) -> int:
+        return len(self.frequencies) if self.neox else 1
+
     def rotate(self, x: Floats, positions: NDArray[np.intp]) -> Floats:
         """x is [tokens, heads, head size]. Angles are float64, which keeps them exact at any position."""
         angles = positions[:, None, None] * self.frequencies.astype(np.float64)
         cos, sin = ((wave(angles) * self.magnitude).astype(np.float32) for wave in (np.cos, np.sin))
-        pairs = len(self.frequencies)
-        if self.neox:
-            first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-        else:
-            first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-        result = x.copy()
-        result[..., first] = x[..., first] * cos - x[..., second] * sin
-        result[..., second] = x[..., first] * sin + x[..., second] * cos
-        return result
+        return rotate(x, cos, sin, self.pair_distance)
 
     def table(self, context: int) -> Floats:
         """The rope table of cache.cl. It comes from the host because no GPU's sine is accurate at large angles."""
@@ -36,3 +32,14 @@ class Rope:
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         table[:ROPE_STEP] *= self.magnitude
         return table.astype(np.float32)
+
+
+def rotate(x: Floats, cos: Floats, sin: Floats, pair_distance: int) -> Floats:
+    """Pairs the values that lie `pair_distance` apart along the last axis, and turns pair i by cos[i] and sin[i]."""
+    pairs = np.arange(cos.shape[-1])
+    first = pairs + pairs // pair_distance * pair_distance
+    second = first + pair_distance
+    result = x.copy()
+    result[..., first] = x[..., first] * cos - x[..., second] * sin
+    result[..., second] = x[..., first] * sin + x[..., second] * cos
+    return result
