@@ -28,7 +28,7 @@ from gguf import GGMLQuantizationType as Type
 
 from mobile_llm.compiler import compile_graph, ops
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels import abi, attention, families, library
+from mobile_llm.kernels import abi, attention, families, gpu_products
 from mobile_llm.kernels.config import MatrixShape
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import Kernel
@@ -124,7 +124,7 @@ def loop_costs(code: list[str], dots_in_step: int) -> tuple[int, int]:
 def matrix(config: GPUConfig, types: tuple[Type, ...], bucket: int, **features: Any) -> tuple[Kernel, MatrixShape]:
     layouts = tuple(map(layout_of, types))
     shape = config.matrix_shape(list(layouts), SIZE, SIZE, bucket)
-    return library.matrix(config, layouts, SIZE, shape, bucket, **features), shape
+    return gpu_products.matrix(config, layouts, SIZE, shape, bucket, **features), shape
 
 
 def table(gpu: str, config: GPUConfig, decode: tuple[Type, ...], prefill: tuple[Type, ...], jobs: int = 1) -> Figures:

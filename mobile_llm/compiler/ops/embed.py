@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mobile_llm.compiler import products
+from mobile_llm.compiler import gpu_products
 from mobile_llm.compiler.batch import Batch
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.evaluation import Evaluation
@@ -59,7 +59,7 @@ class Embed(Op):
             kernel = library.simple(b.config, "embed", library.unpacker(b.config, piece.layout, self.width))
             table: list[Argument] = [piece.buffer, piece.first_row, piece.rows, float(self.scale)]
             b.launch(kernel, [b.program.step, *table, given.buffer, out.buffer, out.stride], lambda n: (1, n.tokens, 1))
-            products.read_as_images(b, weights=[1])
+            gpu_products.read_as_images(b, weights=[1])
 
     def _rows(self, batch: Batch) -> Floats:
         return self._replaced(self.table.lookup(batch.tokens) * self.scale, batch)

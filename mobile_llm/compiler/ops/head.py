@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mobile_llm.compiler import products
+from mobile_llm.compiler import gpu_products, products
 from mobile_llm.compiler.builder import Builder, float_stride, forms_for
 from mobile_llm.compiler.evaluation import Evaluation
 from mobile_llm.compiler.ops import rowwise
@@ -52,9 +52,11 @@ class Head(Op):
         for number, (piece, (out, rows)) in enumerate(zip(parts, program.logits, strict=True)):
             result: list[Argument] = [out.buffer, out.stride, b.nothing, 0]
             own = [replace(piece, first_row=0)]
-            products.launch(
-                b, own, self.weight.cols, inputs, result, scale=self.scale, cap=self.softcap, count_at=STEP_OUTPUTS
-            )
+            scale, cap = self.scale, self.softcap
+            if b.config.in_groups:
+                gpu_products.side_by_side(b, chosen, own, result, scale=scale, cap=cap, count_at=STEP_OUTPUTS)
+            else:
+                products.launch(b, own, self.weight.cols, inputs, result, scale=scale, cap=cap, count_at=STEP_OUTPUTS)
             peaks = b.scratch("floats", 4 * FEW_TOKENS * TOP_PARTS * TOP_BINS)
             logits: list[Argument] = [out.buffer, out.stride, rows, -(-rows // (TOP_PARTS * TOP_BINS)), peaks]
             b.launch(find_peaks, logits, lambda n: (TOP_PARTS, n.tokens, 1))

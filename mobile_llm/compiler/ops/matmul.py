@@ -1,11 +1,11 @@
-"""Products with weight matrices. compiler/products.py launches their kernels."""
+"""Products with weight matrices. compiler/products.py and gpu_products.py launch their kernels."""
 
 from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
-from mobile_llm.compiler import products
+from mobile_llm.compiler import gpu_products, products
 from mobile_llm.compiler.builder import Builder, forms_for
 from mobile_llm.compiler.evaluation import Evaluation
 from mobile_llm.compiler.ops import rowwise
@@ -49,12 +49,13 @@ class Matmul(Op):
             own = pieces(b, tensors, rows_that_fit(b, packed_row_bytes(tensors[0])))
             parts += [replace(piece, first_row=column + piece.first_row) for piece in own]
             column += sum(tensor.rows for tensor in tensors)
+        if b.config.in_groups:
+            gpu_products.side_by_side(b, self.x, parts, b.result(self, AS_FLOATS), bias=self.bias, scale=self.scale)
+            return
         inputs, result = product_inputs(b, self.x, forms_for(self.weights)), b.result(self, AS_FLOATS)
         for start in range(0, len(parts), MOST_PARTS):
             joined = parts[start : start + MOST_PARTS]
-            # On a GPU only a single token gains by one launch; apart, the kernels are fewer and need fewer registers.
-            for own in [[part] for part in joined] if b.config.in_groups and b.tokens > 1 else [joined]:
-                products.launch(b, own, self.x.width, inputs, result, bias=self.bias, scale=self.scale, joined=joined)
+            products.launch(b, joined, self.x.width, inputs, result, bias=self.bias, scale=self.scale)
 
 
 @node
@@ -79,17 +80,12 @@ class GatedMatmul(Op):
 
     def lower(self, b: Builder) -> None:
         rows, forms = rows_that_fit(b, max(map(packed_row_bytes, self.matrices))), b.wanted(self)
-        inputs = product_inputs(b, self.x, forms_for(self.matrices))
-        if b.prefill and b.config.in_groups:  # a lane has no registers for the sums of both
-            gate, up = Matmul(self.x, (self.gate,)), Matmul(self.x, (self.up,))
-            for product in (gate, up):
-                result = b.result(product, AS_FLOATS)
-                for piece in pieces(b, product.weights, rows):
-                    products.launch(b, [piece], self.x.width, inputs, result)
-            rowwise.Gate(up, gate, self.activation).lower(b, result=self)
+        gates, ups = pieces(b, (self.gate,), rows), pieces(b, (self.up,), rows)
+        if b.config.in_groups:
+            gpu_products.gated(b, self, self.x, gates, ups, self.activation)
             return
-        result = b.result(self, forms)
-        for pair in zip(pieces(b, (self.gate,), rows), pieces(b, (self.up,), rows), strict=True):
+        inputs, result = product_inputs(b, self.x, forms_for(self.matrices)), b.result(self, forms)
+        for pair in zip(gates, ups, strict=True):
             products.launch(b, list(pair), self.x.width, inputs, result, forms=forms, activation=self.activation)
 
 
