@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from mobile_llm import models
-from mobile_llm.text.pre_tokenizer import word_rule
+from mobile_llm.text.pre_tokenizer import pre_tokenizer_named
 from mobile_llm.weights import store
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.stored_model import Progress
@@ -14,7 +14,7 @@ def check(file: GGUFFile) -> None:
     """A file with no tokenizer passes, since it can still be given ids."""
     models.architecture_of(file)
     if file.get("tokenizer.ggml.model", str, "") == "gpt2" and "tokenizer.ggml.pre" in file.metadata:
-        word_rule(file.get("tokenizer.ggml.pre", str))
+        pre_tokenizer_named(file.get("tokenizer.ggml.pre", str))
 
 
 def fetch(model: str | os.PathLike[str], progress: Progress) -> Path:

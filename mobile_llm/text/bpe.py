@@ -8,7 +8,7 @@ from heapq import heapify, heappop, heappush
 import numpy as np
 import regex
 
-from mobile_llm.text.pre_tokenizer import WordRule
+from mobile_llm.text.pre_tokenizer import PreTokenizer
 
 SPACE = "▁"  # how SentencePiece spells a space
 _CACHED_WORDS = 50_000
@@ -112,9 +112,11 @@ class Encoder(ABC):
 
 
 class ByteLevel(Encoder):
-    def __init__(self, ids: dict[str, int], rank: Rank, rule: WordRule) -> None:
+    def __init__(self, ids: dict[str, int], rank: Rank, pre_tokenizer: PreTokenizer) -> None:
         super().__init__(ids, rank)
-        self._pattern, self._whole_words = regex.compile(rule.pattern), rule.whole_words
+        # Each is one group, so that splitting by it keeps the matches.
+        self._patterns = [regex.compile(f"({each})") for each in (*pre_tokenizer.earlier, pre_tokenizer.pattern)]
+        self._ignore_merges = pre_tokenizer.ignore_merges
 
     def spell(self, token: str) -> bytes:
         try:
@@ -123,11 +125,14 @@ class ByteLevel(Encoder):
             return token.encode()
 
     def _words(self, text: str) -> list[str]:
-        return self._pattern.findall(text)
+        words = [text]
+        for pattern in self._patterns:
+            words = [piece for word in words for piece in pattern.split(word) if piece]
+        return words
 
     def _encode_word(self, word: str) -> list[int]:
         word = word.encode().decode("latin-1").translate(_BYTE_TO_CHARACTER)
-        return [self._ids[word]] if self._whole_words and word in self._ids else self._merged(word)
+        return [self._ids[word]] if self._ignore_merges and word in self._ids else self._merged(word)
 
     def _byte_names(self, symbol: str) -> list[str]:
         return list(symbol)

@@ -10,7 +10,7 @@ import numpy as np
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.added_tokens import AddedTokens
 from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece, rank_by_merges, rank_by_score
-from mobile_llm.text.pre_tokenizer import word_rule
+from mobile_llm.text.pre_tokenizer import pre_tokenizer_named
 from mobile_llm.weights.gguf_file import GGUFFile
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
@@ -68,10 +68,10 @@ class Tokenizer:
         if model == "llama":
             self._encoder = SentencePiece(ids, rank_by_score(ids, self._per_token(file, "tokenizer.ggml.scores", 0.0)))
         else:
-            rule = word_rule(file.get("tokenizer.ggml.pre", str, "default")) if model == "gpt2" else None
+            pre = pre_tokenizer_named(file.get("tokenizer.ggml.pre", str, "default")) if model == "gpt2" else None
             rank = rank_by_merges(ids, file.get("tokenizer.ggml.merges", list), len(self))
-            self._encoder = ByteLevel(ids, rank, rule) if rule else Gemma4(ids, rank)
-            add_bos = bool(rule and rule.add_bos)
+            self._encoder = ByteLevel(ids, rank, pre) if pre else Gemma4(ids, rank)
+            add_bos = bool(pre and pre.add_bos)
         # Early Gemma 4 files say that they need no BOS, and give nonsense without one.
         self.add_bos = model == "gemma4" or file.get("tokenizer.ggml.add_bos_token", bool, add_bos)
         self.add_space_prefix = model == "llama" and file.get("tokenizer.ggml.add_space_prefix", bool, True)

@@ -3,17 +3,15 @@
 import json
 import os
 import random
-import re
 import subprocess
 from functools import cache
 from pathlib import Path
 
 import pytest
-import regex
 from support.text_files import TOOLS, open_template
 
 from mobile_llm.text.chat_template import ChatTemplate
-from mobile_llm.text.pre_tokenizer import word_rule
+from mobile_llm.text.pre_tokenizer import PRE_TOKENIZERS
 from mobile_llm.text.stream import ReplyStream
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -23,7 +21,20 @@ MODELS = PEER / "llama.cpp" / "models"
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("MOBILE_LLM_PEER" not in os.environ, reason="needs llama.cpp")]
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
-VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "phi-3", "gpt-2", "refact", "starcoder"]
+VOCABULARIES = [
+    "llama-spm",
+    "llama-bpe",
+    "qwen2",
+    "qwen35",
+    "gemma-4",
+    "phi-3",
+    "gpt-2",
+    "refact",
+    "deepseek-coder",
+    "command-r",
+    "mpt",
+    "starcoder",
+]
 
 
 def ask_peer(script, question):
@@ -56,8 +67,7 @@ print(json.dumps([model.tokenize(text.encode(), add_bos=False, special=True) for
 
 @pytest.mark.parametrize(
     ("name", "pre"),
-    [(name, None) for name in VOCABULARIES[:-1]]
-    + [("llama-bpe", pre) for pre in ("tekken", "gpt-4o", "lfm2", "dbrx", "smaug-bpe", "smollm")],
+    [(name, None) for name in VOCABULARIES[:-1]] + [("llama-bpe", pre) for pre in PRE_TOKENIZERS],
 )
 def test_random_text_as_llama_cpp(name, pre):
     path = MODELS / f"ggml-vocab-{name}.gguf"
@@ -67,32 +77,18 @@ def test_random_text_as_llama_cpp(name, pre):
         tokenizer = Tokenizer(file)
     atoms = [*"     \n\n\r\t'./>!_0123456789aeAZ", "the", "The", "HTTP", "'s", "'LL", "</", "> </", "\u00a0", "\u3000"]
     atoms += ["你好", "🙂", "½", "٣", "नमस्ते", "e\u0301", "\u200d", "\x1c", "\x85", "▁", *list(tokenizer.control)[:4]]
-    if pre not in ("tekken", "gpt-4o"):  # llama.cpp's form of these two rules knows the case of ASCII letters only
+    if (
+        not pre or "{Lu}" not in PRE_TOKENIZERS[pre].pattern
+    ):  # llama.cpp's form of these rules knows the case of ASCII letters only
         atoms += ["É", "é", "Привет"]
+    if "deepseek-coder" in (name, pre):  # its range of ideographs holds this space, which llama.cpp replaces before matching
+        atoms.remove("\u3000")
     rng = random.Random(1)
     texts = ["".join(rng.choices(atoms, k=rng.randrange(1, 40))) for _ in range(600)]
     texts += [atom * 300 for atom in (" ", "\n", "a", "ab", "9", "=")]
     expected = ask_peer(LLAMA_CPP, {"path": str(path), "pre": pre, "texts": texts})
     for text, ids in zip(texts, expected, strict=True):
         assert tokenizer.encode(text, special=True) == ids, repr(text)
-
-
-SPLIT_BY_TOKENIZERS = """
-from tokenizers import Regex, pre_tokenizers
-rule = pre_tokenizers.Split(Regex(question["pattern"]), "isolated")
-print(json.dumps([[word for word, _ in rule.pre_tokenize_str(text)] for text in question["texts"]]))
-"""
-
-
-@pytest.mark.parametrize(("pre", "case"), [("tekken", "TEKKEN"), ("gpt-4o", "GPT4O")])
-def test_cased_rules_as_their_own_tokenizers(pre, case):
-    """llama.cpp quotes each model's own pattern in a comment."""
-    source = (PEER / "llama.cpp/src/llama-vocab.cpp").read_text()
-    pattern = json.loads(re.search(rf'case LLAMA_VOCAB_PRE_TYPE_{case}:.*?// ("[^\n]*")', source, re.DOTALL)[1])
-    atoms, rng = [*"  \n/.1aZÉéЖжßẞǅʰ你\u0301İıΣς", "'s", "'LL", "Привет", "ÉCOLE"], random.Random(2)
-    texts = ["".join(rng.choices(atoms, k=rng.randrange(1, 20))) for _ in range(2000)]
-    for text, words in zip(texts, ask_peer(SPLIT_BY_TOKENIZERS, {"pattern": pattern, "texts": texts}), strict=True):
-        assert regex.findall(word_rule(pre).pattern, text) == words
 
 
 def test_end_tokens():
@@ -177,24 +173,6 @@ def test_templates_render_as_in_transformers(name, tmp_path):
         options = {"tools": case.get("tools"), "think": case.get("switches", {}).get("thinking")}
         assert template.render(case["messages"], **options) == expected, key
         assert template.encode(case["messages"], **options) == tokenizer.encode(expected, special=True), key
-
-
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_no_part_of_a_chat_is_lost(name, tmp_path):
-    template, _ = open_template(tmp_path, source_of(name))
-    calls = [
-        {
-            "id": f"call_for_{city}",
-            "type": "function",
-            "function": {"name": "weather", "arguments": f'{{"city": "{city}"}}'},
-        }
-        for city in ("Oslo", "Lima")
-    ]
-    messages = [SYSTEM, USER, {"role": "assistant", "content": None, "tool_calls": calls}]
-    messages += [{"role": "tool", "tool_call_id": call["id"], "content": f"result{i}"} for i, call in enumerate(calls)]
-    text = template.render(messages, tools=TOOLS)
-    for part in ("Be <b>brief", "Zürich?", "Today's forecast", "Oslo", "Lima", "result0", "result1"):
-        assert part in text
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -9,7 +9,7 @@ from support.text_files import open_template
 from support.vocabulary import END_OF_TEXT, IM_END, IM_START, byte_tokens, write_metadata
 
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.text.pre_tokenizer import RULES
+from mobile_llm.text.pre_tokenizer import PRE_TOKENIZERS
 from mobile_llm.text.tokenizer import Tokenizer
 
 BYTE_NAMES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -81,7 +81,7 @@ def test_merging_equals_the_textbook_algorithm(tmp_path, model, seed):
     ],
 )
 def test_each_family_cuts_words_by_its_own_rule(pre, words):
-    assert regex.findall(RULES[pre].pattern, words.replace("|", "")) == words.split("|")
+    assert regex.findall(PRE_TOKENIZERS[pre].pattern, words.replace("|", "")) == words.split("|")
 
 
 @pytest.mark.parametrize(("pre", "expected"), [("llama-bpe", [4]), ("dbrx", [3, 2])])
@@ -90,7 +90,7 @@ def test_some_families_take_a_whole_word_that_no_merge_makes(tmp_path, pre, expe
     assert tokenizer.encode("abc") == expected
 
 
-@pytest.mark.parametrize("pre", sorted(RULES))
+@pytest.mark.parametrize("pre", {each: name for name, each in PRE_TOKENIZERS.items()}.values())
 def test_any_text_survives_the_round_trip(tmp_path, pre):
     _, tokenizer = open_template(tmp_path, pre=pre)
     rng = random.Random(0)
