@@ -1,8 +1,13 @@
 """The constraint against the jsonschema package, by random walks through random schemas."""
 
+import datetime
 import enum
+import ipaddress
+import itertools
 import json
 import random
+import re
+import uuid
 from typing import Annotated, Literal
 
 import numpy as np
@@ -60,6 +65,40 @@ def random_schema(rng, depth=0):
     return {"type": "array", "items": {"$ref": "#"}} if kind == 7 else {"type": "object"}
 
 
+PATTERNS = ["^a", "b$", "^(ab|é)+$", r"^\d{1,2}$", "^[^a]?$", r'["\n]', "^[ab]$"]
+
+
+def random_rich_schema(rng, depth=0):
+    """Keywords of every kind side by side, with combinations of such schemas."""
+
+    def inner():
+        return random_rich_schema(rng, depth + 1) if depth < 2 else rng.choice([True, False, {"type": "integer"}])
+
+    def several():
+        return [inner() for _ in range(rng.randrange(1, 4))]
+
+    def names():
+        return rng.sample(NAMES[:3], rng.randrange(1, 3))
+
+    makers = {
+        "type": lambda: rng.sample(["string", "integer", "number", "array", "object", "boolean"], 2),
+        "enum": lambda: rng.sample(VALUES[:-2], 4),
+        "pattern": lambda: rng.choice(PATTERNS),
+        "multipleOf": lambda: rng.choice([2, 3, 0.25]),
+        "uniqueItems": lambda: True,
+        "required": names,
+        "properties": lambda: {name: inner() for name in names()},
+        "patternProperties": lambda: {rng.choice(PATTERNS): inner()},
+        "propertyNames": lambda: rng.choice([{"enum": names()}, {"pattern": rng.choice(PATTERNS)}, {"maxLength": 1}]),
+        "dependentRequired": lambda: {"a": names()},
+        **dict.fromkeys(["minLength", "maxLength", "maxItems", "minimum", "maximum"], lambda: rng.randrange(4)),
+        **dict.fromkeys(["minItems", "minProperties", "maxProperties"], lambda: rng.randrange(2)),
+        **dict.fromkeys(["items", "additionalProperties", "not", "if", "then", "else"], inner),
+        **dict.fromkeys(["allOf", "anyOf", "oneOf"], several),
+    }
+    return {key: makers[key]() for key in rng.sample(list(makers), rng.randrange(1, 7 - 2 * depth))}
+
+
 def without_duplicates(pairs):
     assert len(dict(pairs)) == len(pairs)
     return dict(pairs)
@@ -87,11 +126,12 @@ def random_reply(schema, vocabulary, rng, check_masks):
     return None
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_every_finished_walk_validates(seed):
+@pytest.mark.parametrize("make", [random_schema, random_rich_schema])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30))])
+def test_every_finished_walk_validates(seed, make):
     rng, vocabulary, finished = random.Random(seed), Vocabulary(TOKENS), 0
     for _ in range(30):
-        schema = random_schema(rng)
+        schema = make(rng)
         try:
             compiled = Schema(schema)
         except MobileLLMError as error:
@@ -136,6 +176,106 @@ def test_what_pydantic_describes_it_can_read_back():
     for text in texts:
         Draft202012Validator(schema).validate(json.loads(text))
     assert {type(Home.model_validate_json(text).pet) for text in texts} == {Dog, Tabby, Manx}
+
+
+@pytest.mark.parametrize(
+    ("kind", "usual"),
+    [
+        (datetime.date, "2024-02-29"),
+        (datetime.datetime, "2025-12-31T23:59:59.5+01:00"),
+        (datetime.time, "08:30:00Z"),
+        (datetime.timedelta, "P1DT2H30M"),
+        (uuid.UUID, "123e4567-e89b-12d3-a456-426614174000"),
+        (pydantic.UUID4, "123e4567-e89b-42d3-a456-426614174000"),
+        (pydantic.EmailStr, "ana.o'neil+x@mail.example.com"),
+        (pydantic.HttpUrl, "https://example.com:8080/a%20b?c=d#e"),
+        (pydantic.AnyUrl, "mailto:ana@example.com"),
+        (ipaddress.IPv4Address, "192.168.0.255"),
+        (ipaddress.IPv6Address, "2001:db8::1"),
+        (re.Pattern, r"^[a-z]+(\d|x)?$"),
+        (Annotated[str, pydantic.Field(pattern=r"^É[\p{Zs}a-z]+$", max_length=5)], "É mil"),
+        (Annotated[float, pydantic.Field(multiple_of=0.01, ge=0, le=100)], 19.99),
+        (Annotated[int, pydantic.Field(multiple_of=5, gt=-12)], -10),
+        (set[Literal["a", "ab", 1]], ["ab", 1, "a"]),
+        (dict[Literal["a", "b"], bool], {"b": True}),
+    ],
+)
+def test_pydantics_types_read_back(kind, usual):
+    adapter, rng, vocabulary = pydantic.TypeAdapter(kind), random.Random(0), Vocabulary(TOKENS)
+    schema = Schema(adapter.json_schema())
+    assert can_write(schema, json.dumps(usual))
+    texts = [text for number in range(20) if (text := random_reply(schema, vocabulary, rng, number == 0))]
+    assert texts
+    for text in texts:
+        adapter.validate_json(text)
+
+
+def test_dates_follow_the_calendar():
+    schema = Schema({"format": "date"})
+    for year, month, day in itertools.product([0, 1900, 2000, 2023, 2024], range(14), [0, 1, 28, 29, 30, 31, 32]):
+        try:
+            exists = bool(datetime.date(year, month, day))
+        except ValueError:
+            exists = False
+        assert can_write(schema, f'"{year:04}-{month:02}-{day:02}"') == exists
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["ab", "^a|b$", "^(a|bb)*$", r"^\w\W?$", "^[^a1]{2,3}", "(^a)?1$", r"^(?=.*1)(?!a)[ab1]+$", "a+?(?:b{2,})", r"\\"],
+)
+def test_patterns_search_as_pythons_do(pattern):
+    wanted, unwanted = Schema({"pattern": pattern, "minLength": 2}), None
+    if "?=" not in pattern:
+        unwanted = Schema({"type": "string", "not": {"pattern": pattern}})
+    for text in ("".join(each) for length in range(4) for each in itertools.product("ab1\\", repeat=length)):
+        found = re.search(pattern, text) is not None
+        assert can_write(wanted, json.dumps(text)) == (found and len(text) >= 2), text
+        assert unwanted is None or can_write(unwanted, json.dumps(text)) != found, text
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"uniqueItems": True}, '[1,true,"1",[1],[1,1],{"a":1}]', ["[1,1.0]", '["a","\\u0061"]', "[[1],[ 1]]"]),
+        ({"uniqueItems": True}, '[{"a":1,"b":2},{"a":2,"b":1}]', ['[{"a":1,"b":2},{"b":2,"a":1}]']),
+        ({"allOf": [{"multipleOf": 4}, {"multipleOf": 6}, {"type": "integer"}]}, "-24", ["8", "18"]),
+        ({"$ref": "#/$defs/n", "maximum": 5, "$defs": {"n": {"minimum": 3}}}, "4", ["2", "6"]),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}], "maxLength": 1}, "null", ['"ab"']),
+        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}], "required": ["a"]}, '{"a":1,"b":2}', ["{}"]),
+        ({"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, '{"b":1}', ['{"a":1,"b":1}', "{}"]),
+        ({"minimum": 1, "exclusiveMinimum": True}, "1.5", ["1"]),
+        ({"items": [{"const": 1}], "additionalItems": False}, "[1]", ["[1,1]"]),
+        ({"patternProperties": {"^x": {"type": "null"}}, "minProperties": 1}, '{"x1":null}', ['{"x1":1}', "{}"]),
+        ({"type": "string", "format": "colour", "x-order": 1, "nullable": False}, '"any"', ["1"]),
+    ],
+)
+def test_keywords(schema, good, bad):
+    assert [accepts(schema, text) for text in (good, *bad)] == [True] + [False] * len(bad)
+
+
+@pytest.mark.parametrize(
+    ("items", "count"),
+    [
+        ({"enum": ["a", "ab", "abcd", 1, 12]}, 5),
+        ({"type": "integer", "minimum": 9, "maximum": 12}, 4),
+        ({"type": "number", "minimum": 0, "maximum": 1, "multipleOf": 0.5}, 3),
+        ({"pattern": "^[aé]b?$"}, 4),
+        ({"properties": {"a": {"type": "boolean"}, "b": {"const": "ab"}}, "required": ["a"]}, 4),
+    ],
+)
+def test_distinct_items_can_all_be_written_with_no_dead_end(items, count):
+    schema = {"items": items, "uniqueItems": True, "minItems": count}
+    for seed in range(3):
+        value = json.loads(random_reply(Schema(schema), Vocabulary(TOKENS), random.Random(seed), True))
+        Draft202012Validator(schema).validate(value)
+
+
+def test_a_reply_may_continue_a_prefill():
+    schema, vocabulary = Schema({"properties": {"a": {"enum": ["xy"]}}}), Vocabulary(TOKENS)
+    assert np.flatnonzero(Constraint(schema, vocabulary, '{"a": "x').mask()).tolist() == [ord("y")]
+    with pytest.raises(MobileLLMError, match="no such start"):
+        Constraint(schema, vocabulary, "Sure!")
 
 
 @pytest.mark.parametrize(
@@ -323,15 +463,19 @@ def nested(levels):
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ({"properties": {"zip": {"type": "string", "pattern": "^1"}}}, "#/properties/zip.*'pattern'"),
-        ({"type": "string", "format": "date"}, "'format'"),
+        ({"properties": {"zip": {"type": "string", "pattern": r"(.)\1"}}}, "#/properties/zip.*'pattern'.*backref"),
+        ({"pattern": "("}, "not a regular expression"),
+        ({"pattern": "a.{40}$"}, "too many states"),
+        ({"pattern": "((a{999}){999}){999}"}, "repeats too much"),
+        ({"pattern": "(" * 5000 + ")" * 5000}, "too deeply"),
+        ({"type": "string", "format": "date", "maxLength": 9}, "No reply"),
+        ({"items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3}, "No reply"),
+        ({"type": "integer", "minimum": 1, "maximum": 6, "multipleOf": 7}, "No reply"),
+        ({"contains": {}}, "'contains'"),
+        ({"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 2}]}] * 40}, "too many ways"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "'oneOf'.*anyOf"),
-        ({"oneOf": [{"properties": {"k": {"const": 1}}}, {"properties": {"k": {"enum": [2, 1.0]}}}]}, "'oneOf'"),
-        ({"oneOf": [{"properties": {"k": {"const": 1}}}, {"properties": {"j": {"const": 2}}}]}, "'oneOf'"),
         ({"oneOf": [{"$ref": "#"}, {"$ref": "#"}]}, "'oneOf'"),
         ({"anyOf": [{}] * 257}, "at most 256"),
-        ({"allOf": [{}, {}]}, "'allOf'"),
-        ({"anyOf": [{}], "required": ["a"]}, "'required'.*beside 'anyOf'"),
         ({"$ref": "other.json"}, r"'\$ref'"),
         ({"$ref": "#/$defs/missing"}, "not there"),
         ({"$ref": "#"}, "No reply"),
@@ -340,7 +484,7 @@ def nested(levels):
         ({"type": "text"}, "'type'"),
         ({"type": [[]]}, "'type'"),
         ({"minLength": -1}, "'minLength'"),
-        ({"exclusiveMinimum": True}, "'exclusiveMinimum'"),
+        ({"exclusiveMinimum": "1"}, "'exclusiveMinimum'"),
         ({"properties": {"a": "string"}}, "not a schema"),
         ({"const": float("nan")}, "not JSON"),
         ({"enum": ["x" * 200_000]}, "bytes"),

@@ -26,11 +26,16 @@ TOKENS = 96
 CLIENTS = 20
 PERSON = {"name": {"type": "string", "maxLength": 24}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
 PERSON |= {"mood": {"enum": ["glad", "sad"]}}
+CONTACT = {name: {"type": "string", "format": name} for name in ("date", "email", "uri", "uuid")}
 SCHEMAS = {
     "records": {"type": "array", "minItems": 50, "items": {"properties": PERSON, "required": list(PERSON)}},
     "long text": {"properties": {"story": {"type": "string", "minLength": 3000}}, "required": ["story"]},
     "numbers": {"type": "array", "minItems": 200, "items": {"type": "number", "minimum": -1, "maximum": 1000}},
     "free keys": {"type": "array", "minItems": 50, "items": {"type": "object"}},
+    "formats": {"type": "array", "minItems": 50, "items": {"properties": CONTACT, "required": list(CONTACT)}},
+    "patterns": {"type": "array", "minItems": 50, "items": {"pattern": "^[A-Z][a-z]{1,12} [A-Z][a-z]{1,12}$"}},
+    "multiples": {"type": "array", "minItems": 200, "items": {"type": "number", "multipleOf": 0.01, "maximum": 1000}},
+    "distinct": {"type": "array", "minItems": 50, "items": PERSON["name"], "uniqueItems": True},
 }
 
 

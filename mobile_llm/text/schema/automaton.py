@@ -8,54 +8,21 @@ still reach the end: a byte that leads to a state is never regretted.
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.text.schema.compiler import Schema
 from mobile_llm.text.schema.numbers import ANY_DECIMAL
-from mobile_llm.text.schema.rules import Array, Choice, Literals, Number, Object, Rule, Schema, String
+from mobile_llm.text.schema.rules import Array, Choice, Literals, Number, Object, Rule, String
+from mobile_llm.text.schema.strings import BACKSLASH, CHARACTER, QUOTE, InPattern, InString, in_pattern, in_string
+from mobile_llm.text.schema.unique import can_differ, value_of
 
 MAX_REMEMBERED = 100_000  # frames, summed over the remembered transitions
 MAX_OPEN = 1024  # frames in a state and its insides: a byte takes time for each
 MAX_INDENT = 32
-SETTLED = Number(ANY_DECIMAL)
-QUOTE, BACKSLASH, COMMA, COLON, SPACE, NEWLINE = b'"\\,: \n'
-
-
-def character_table() -> dict[str, dict[int, str]]:
-    """One character of a JSON string: what is still owed, and the byte, give what is owed next ("" for nothing)."""
-
-    def on(values: Iterable[int], owed: str) -> dict[int, str]:
-        return dict.fromkeys(values, owed)
-
-    digit = b"0123456789abcdefABCDEF"
-    first = on(range(0x20, 0x80), "") | on(range(0xC2, 0xE0), "1") | on(range(0xE1, 0xF0), "2")
-    first |= on(range(0xF1, 0xF4), "3") | {0xE0: "E0", 0xED: "ED", 0xF0: "F0", 0xF4: "F4", BACKSLASH: "\\"}
-    del first[QUOTE]
-    return {
-        "": first,
-        "1": on(range(0x80, 0xC0), ""),
-        "2": on(range(0x80, 0xC0), "1"),
-        "3": on(range(0x80, 0xC0), "2"),
-        "E0": on(range(0xA0, 0xC0), "1"),  # these four shut out overlong forms, surrogates and all past U+10FFFF
-        "ED": on(range(0x80, 0xA0), "1"),
-        "F0": on(range(0x90, 0xC0), "2"),
-        "F4": on(range(0x80, 0x90), "2"),
-        "\\": on(b'"\\/bfnrt', "") | on(b"u", "xxxx"),
-        "xxxx": on(digit, "xxx") | on(b"dD", "Dxxx"),
-        "xxx": on(digit, "xx"),
-        "xx": on(digit, "x"),
-        "x": on(digit, ""),
-        "Dxxx": on(b"01234567", "xx") | on(b"89abAB", "xx+low"),  # a high surrogate must be followed by a low one
-        "xx+low": on(digit, "x+low"),
-        "x+low": on(digit, "low"),
-        "low": on(b"\\", "low u"),
-        "low u": on(b"u", "low D"),
-        "low D": on(b"dD", "low C"),
-        "low C": on(b"cdefCDEF", "xx"),
-    }
-
-
-CHARACTER = character_table()
+IN_RANGE = Number(ANY_DECIMAL)  # stands for any number that no further digit can take out of its range
+COMMA, COLON, SPACE, NEWLINE = b",: \n"
 
 
 class InLiteral(NamedTuple):
@@ -66,12 +33,6 @@ class InLiteral(NamedTuple):
 class InNumber(NamedTuple):
     rule: Number
     text: bytes = b""
-
-
-class InString(NamedTuple):
-    rule: String
-    length: float = 0  # characters begun; no longer counted once no limit can tell
-    owed: str = ""
 
 
 class Unopened(NamedTuple):
@@ -85,7 +46,8 @@ class Between(NamedTuple):
     rule: Array | Object
     depth: int
     position: int = 0  # of the next item or listed property
-    seen: frozenset[bytes] = frozenset()  # the keys so far that the schema does not list
+    seen: frozenset[Any] = frozenset()  # the unlisted keys so far, or the items of an array that must be distinct
+    written: float = 0  # an object's properties; no longer counted once no limit can tell
     may_close: bool = True
     may_begin: bool = True  # a member; if not, a comma must come first
     gap: int = 0  # whitespace so far
@@ -105,16 +67,27 @@ class AfterKey(NamedTuple):
 
 class InValue(NamedTuple):
     value: "State"
-    after: Between
+    after: Between | AfterKey
 
 
+class InDistinct(NamedTuple):
+    """In a value that must differ from earlier ones: an item under uniqueItems, or a key that has a pattern."""
+
+    value: "State"
+    after: Between | AfterKey
+    text: bytes
+    taken: frozenset[Any]
+
+
+Nested = InValue | AfterKey | InDistinct
 Frame: TypeAlias = (
-    InLiteral | InNumber | InString | Unopened | Between | InKey | AfterKey | InValue | None
+    InLiteral | InNumber | InString | InPattern | Unopened | Between | InKey | Nested | None
 )  # None: ended
 
 
-HOPEFUL: dict[type, frozenset[int]] = {
+NEXT_BYTES: dict[type, frozenset[int]] = {
     InString: frozenset(range(SPACE, 0xF5)),
+    InPattern: frozenset(range(SPACE, 0xF5)),
     InKey: frozenset(range(SPACE, 0xF5)),
     InNumber: frozenset(b"0123456789.eE+-"),
     Unopened: frozenset(b'"[{'),
@@ -125,7 +98,7 @@ HOPEFUL: dict[type, frozenset[int]] = {
 
 
 class State:
-    __slots__ = ("blurred", "complete", "frames", "hopeful", "next", "parts")
+    __slots__ = ("complete", "ending", "frames", "has_distinct", "mask_key", "next", "next_bytes", "parts")
 
     def __init__(self, frames: frozenset[Frame]) -> None:
         self.frames = frames
@@ -133,45 +106,62 @@ class State:
         self.next: dict[int, State | None] = {}
         # States share their insides, so a descent that did not keep its results would take exponential time.
         self.parts: tuple[float, State | None] | None = None
-        self.blurred: State | None = None
-        each = set(map(hopeful_bytes, frames))  # a quick first test: no other byte leads anywhere
-        self.hopeful: frozenset[int] = each.pop() if len(each) == 1 else frozenset().union(*each)
+        self.mask_key: State | None = None
+        self.ending: bytes | None = None  # some bytes that complete the value, once they have been looked for
+        self.has_distinct: bool = any(map(has_distinct, frames))
+        each = set(map(next_bytes, frames))  # a quick first test: no other byte leads anywhere
+        self.next_bytes: frozenset[int] = each.pop() if len(each) == 1 else frozenset().union(*each)
 
 
-def hopeful_bytes(frame: Frame) -> frozenset[int]:
-    if isinstance(frame, InValue):
-        return frame.value.hopeful
+def has_distinct(frame: Frame) -> bool:
+    """Whether a next token may be refused for repeating an earlier item, or an earlier key that has a pattern."""
+    if isinstance(frame, InValue | AfterKey):
+        return frame.value.has_distinct or has_distinct(frame.after)
+    if isinstance(frame, InKey):
+        return has_distinct(frame.at)
+    if isinstance(frame, Between):
+        return frame.rule.unique if isinstance(frame.rule, Array) else any(each.keys for each in frame.rule.others)
+    return isinstance(frame, InDistinct)
+
+
+def next_bytes(frame: Frame) -> frozenset[int]:
+    if isinstance(frame, InValue | InDistinct):
+        return frame.value.next_bytes
     if isinstance(frame, InLiteral):
         return bytes_after(frame.text, frame.rule.texts)
     if isinstance(frame, InKey) and frame.owed is None:
         assert isinstance(frame.at.rule, Object)
         return bytes_after(frame.text, frame.at.rule.keys)
-    return HOPEFUL[type(frame)]
+    return NEXT_BYTES[type(frame)]
 
 
 def bytes_after(prefix: bytes, texts: list[bytes]) -> frozenset[int]:
     return frozenset(text[len(prefix)] for text in starting_with(prefix, texts) if text != prefix)
 
 
-def check_width(state: State) -> None:
-    states, seen, count = [state], {state}, 0
+def frames_within(state: State) -> Iterator[Frame]:
+    """Its frames, and those of the unfinished values inside them."""
+    states, seen = [state], {state}
     for each in states:
-        count += len(each.frames)
-        if count > MAX_OPEN:
-            raise MobileLLMError(
-                f"The schema's anyOfs leave more than {MAX_OPEN} alternatives open at once.\n"
-                "Merge them, or begin each with a property whose const tells it from the others."
-            )
+        yield from each.frames
         for frame in each.frames:
-            if isinstance(frame, InValue | AfterKey) and frame.value not in seen:
+            if isinstance(frame, Nested) and frame.value not in seen:
                 seen.add(frame.value)
                 states.append(frame.value)
+
+
+def check_width(state: State) -> None:
+    if len(list(islice(frames_within(state), MAX_OPEN + 1))) > MAX_OPEN:
+        raise MobileLLMError(
+            f"The schema's anyOfs leave more than {MAX_OPEN} alternatives open at once.\n"
+            "Merge them, or begin each with a property whose const tells it from the others."
+        )
 
 
 class Automaton:
     def __init__(self) -> None:
         self.states: dict[frozenset[Frame], State] = {}
-        self.starts: dict[tuple[Choice, int], State] = {}
+        self.starts: dict[tuple[Rule, int], State] = {}
         self.stepped: list[State] = []  # one entry for each remembered transition
         self.remembered = 0
 
@@ -182,7 +172,7 @@ class Automaton:
             state = self.states[key] = State(key)
         return state
 
-    def start(self, choice: Choice, depth: int) -> State:
+    def start(self, choice: Rule, depth: int) -> State:
         """Before the first byte of a value. The choice must fit at this depth."""
         if (choice, depth) not in self.starts:
             frames: list[Frame] = []
@@ -205,7 +195,7 @@ class Automaton:
     def step(self, state: State, byte: int, inner: bool = False) -> State | None:
         if byte in state.next:
             return state.next[byte]
-        if byte not in state.hopeful:
+        if byte not in state.next_bytes:
             return None
         if self.remembered >= MAX_REMEMBERED:
             self.forget()
@@ -232,9 +222,13 @@ class Automaton:
 
     def successors(self, frame: Frame, byte: int) -> Iterator[Frame]:
         if isinstance(frame, InValue):
-            yield from self.within(self.step(frame.value, byte, inner=True), frame.after)
+            yield from self.within(self.inner_step(frame.value, byte), frame.after)
         elif isinstance(frame, InString):
             yield from in_string(frame, byte)
+        elif isinstance(frame, InPattern):
+            yield from in_pattern(frame, byte)
+        elif isinstance(frame, InDistinct):
+            yield from self.in_distinct(frame, byte)
         elif isinstance(frame, Between):
             yield from self.between(frame, byte)
         elif isinstance(frame, InKey):
@@ -251,7 +245,7 @@ class Automaton:
         elif isinstance(frame, InNumber):
             if digits := frame.rule.range.extend(frame.text, byte):
                 if frame.rule.range.settles(digits):  # from here on, such numbers share their states and masks
-                    yield InNumber(SETTLED, b"1." + b"1" * len(digits.partition(b".")[2]))
+                    yield InNumber(IN_RANGE, b"1." + b"1" * len(digits.partition(b".")[2]))
                 else:
                     yield InNumber(frame.rule, digits)
                 if frame.rule.range.holds(digits):
@@ -259,15 +253,58 @@ class Automaton:
         elif isinstance(frame, Unopened):
             if isinstance(frame.rule, String):
                 if byte == QUOTE:
-                    yield InString(frame.rule)
+                    yield InPattern(frame.rule) if frame.rule.pattern else InString(frame.rule)
             elif byte == ord("[" if isinstance(frame.rule, Array) else "{"):
                 yield Between(frame.rule, frame.depth + 1)
 
-    def within(self, value: State | None, after: Between) -> Iterator[Frame]:
+    def within(self, value: State | None, after: Between | AfterKey) -> Iterator[Frame]:
         if value and value.complete:
             yield after
         if value and len(value.frames) > value.complete:
             yield InValue(value, after)
+
+    def inner_step(self, state: State, byte: int) -> State | None:
+        return self.step(state, byte, inner=True)
+
+    def in_distinct(self, frame: InDistinct, byte: int) -> Iterator[Frame]:
+        if not (value := self.inner_step(frame.value, byte)):
+            return
+        text, after = frame.text + bytes([byte]), frame.after
+        if value.complete and value_of(text) not in frame.taken:
+            if isinstance(after, AfterKey):
+                yield after._replace(after=after.after._replace(seen=after.after.seen | {text}))
+            else:
+                yield after._replace(seen=after.seen | {value_of(text)})
+        unfinished = self.state(value.frames - {None})
+        if unfinished and can_differ(self.inner_step, unfinished, text, frame.taken):
+            yield frame._replace(value=unfinished, text=text)
+
+    def members(self, at: Between) -> Iterator[InValue | InKey | InDistinct]:
+        """The ways in which a next member can begin: each is a frame just before its first byte."""
+        rule = at.rule
+        if isinstance(rule, Array):
+            if at.position < rule.most and item(rule, at.position).fits(at.depth):
+                counted = rule.most if rule.most < math.inf else max(rule.fewest, len(rule.items) - 1)
+                after = Between(rule, at.depth, int(min(at.position + 1, counted)), at.seen, may_begin=False)
+                value = self.start(item(rule, at.position), at.depth)
+                if not rule.unique:
+                    yield InValue(value, after)
+                elif can_differ(self.inner_step, value, b"", at.seen):
+                    yield InDistinct(value, after, b"", at.seen)
+            return
+        at = Between(rule, at.depth, at.position, at.seen, at.written)
+        if may_list(at, rule, range(at.position, len(rule.values))):
+            yield InKey(at, b"")
+        for other in rule.others if has_required(at, rule) and at.written < rule.most else ():
+            if not other.values.fits(at.depth):
+                continue
+            if other.keys is None:
+                yield InKey(at, b"", owed="")
+                continue
+            key, taken = self.start(other.keys, at.depth), frozenset(map(value_of, [*rule.keys, *at.seen]))
+            if can_differ(self.inner_step, key, b"", taken):
+                colon = AfterKey(self.start(other.values, at.depth), after_key(at, rule, len(rule.values)))
+                yield InDistinct(key, colon, b"", taken)
 
     def between(self, at: Between, byte: int) -> Iterator[Frame]:
         rule = at.rule
@@ -280,19 +317,14 @@ class Automaton:
             if at.may_close and is_whole(at):
                 yield None
         elif not at.may_begin:
-            if byte == COMMA and not at.gap and has_more(at):
+            if byte == COMMA and not at.gap and next(self.members(at), None):
                 yield at._replace(may_begin=True, may_close=False)
-        elif isinstance(rule, Array):
-            if has_more(at) and (value := self.step(self.start(item(rule, at.position), at.depth), byte, inner=True)):
-                counted = rule.most if rule.most < math.inf else max(rule.fewest, len(rule.items) - 1)
-                after = Between(rule, at.depth, int(min(at.position + 1, counted)), may_begin=False)
-                yield from self.within(value, after)
-        elif byte == QUOTE:
-            at = Between(rule, at.depth, at.position, at.seen)
-            if may_list(at, rule, range(at.position, len(rule.values))):
-                yield InKey(at)
-            if is_whole(at) and rule.other_values.fits(at.depth):
-                yield InKey(at, owed="")
+        else:
+            for member in self.members(at):
+                if not isinstance(member, InKey):
+                    yield from self.successors(member, byte)
+                elif byte == QUOTE:
+                    yield member._replace(text=b'"')
 
     def in_key(self, frame: InKey, byte: int) -> Iterator[Frame]:
         at, rule, text = frame.at, frame.at.rule, frame.text + bytes([byte])
@@ -303,17 +335,16 @@ class Automaton:
             if (position := rule.positions.get(text)) is None:
                 yield InKey(at, text)
             else:
-                after = Between(rule, at.depth, position + 1, may_begin=False)
-                yield AfterKey(self.start(rule.values[position], at.depth), after)
+                yield AfterKey(self.start(rule.values[position], at.depth), after_key(at, rule, position + 1))
         elif byte == QUOTE and not frame.owed:
             if text not in rule.positions and text not in at.seen:
-                after = Between(rule, at.depth, len(rule.values), at.seen | {text}, may_begin=False)
-                yield AfterKey(self.start(rule.other_values, at.depth), after)
+                after = after_key(at, rule, len(rule.values))._replace(seen=at.seen | {text})
+                yield AfterKey(self.start(rule.others[0].values, at.depth), after)
         elif byte != BACKSLASH and byte in CHARACTER[frame.owed]:  # with no escapes, a key has just one spelling
             yield InKey(at, text, CHARACTER[frame.owed][byte])
 
     def split(self, state: State) -> tuple[float, State | None]:
-        """How many characters of any plain text may come next (-1 outside strings), and the frames that are fussier."""
+        """How many characters of any plain text may come next (-1 outside strings), and the frames that ask more."""
         if state.parts:
             return state.parts
         room, others = -1.0, list[Frame]()
@@ -322,6 +353,13 @@ class Automaton:
                 inner_room, inner = self.split(frame.value)
                 room = max(room, inner_room)
                 others += [InValue(inner, frame.after)] if inner else []
+            elif isinstance(frame, InDistinct):
+                inner_room = self.split(frame.value)[0]  # a string with an end in sight may be forced into a duplicate
+                room = max(room, inner_room if inner_room == math.inf else min(inner_room, 0))
+                others.append(frame)
+            elif isinstance(frame, InPattern):
+                room = max(room, 0 if not frame.owed else -1)
+                others.append(frame)
             elif isinstance(frame, InString) and not frame.owed:
                 room = max(room, frame.rule.longest - frame.length)
             elif isinstance(frame, InKey) and frame.owed == "":
@@ -339,18 +377,6 @@ def can_write(schema: Schema, text: str) -> bool:
     return state is not None and state.complete
 
 
-def in_string(frame: InString, byte: int) -> Iterator[Frame]:
-    rule, length, owed = frame
-    if owed:
-        if byte in CHARACTER[owed]:
-            yield InString(rule, length, CHARACTER[owed][byte])
-    elif byte == QUOTE:
-        if length >= rule.shortest:
-            yield None
-    elif length < rule.longest and byte in CHARACTER[""]:
-        yield InString(rule, length + (length < rule.shortest or rule.longest < math.inf), CHARACTER[""][byte])
-
-
 def item(rule: Array, position: int) -> Choice:
     return rule.items[min(position, len(rule.items) - 1)]
 
@@ -358,21 +384,34 @@ def item(rule: Array, position: int) -> Choice:
 def is_whole(at: Between) -> bool:
     if isinstance(at.rule, Array):
         return at.position >= at.rule.fewest
-    return not at.rule.required or at.position > at.rule.required[-1]
+    return has_required(at, at.rule) and at.written >= at.rule.fewest
 
 
-def has_more(at: Between) -> bool:
-    rule = at.rule
-    if isinstance(rule, Array):
-        return at.position < rule.most and item(rule, at.position).fits(at.depth)
-    return rule.other_values.fits(at.depth) or may_list(at, rule, range(at.position, len(rule.values)))
+def has_required(at: Between, rule: Object) -> bool:
+    return not rule.required or at.position > rule.required[-1]
+
+
+def after_key(at: Between, rule: Object, position: int) -> Between:
+    count = min(at.written + 1, rule.most if rule.most < math.inf else rule.fewest)
+    return Between(rule, at.depth, position, at.seen, count, may_begin=False)
 
 
 def may_list(at: Between, rule: Object, positions: Iterable[int]) -> bool:
-    """Whether one of these properties may come next: none goes backwards, or skips a required one."""
+    """Whether one of these properties may come next.
+
+    None goes backwards, skips a required one, or leaves too few or too many to reach a count within the limits.
+    """
     index = bisect_left(rule.required, at.position)
     last = rule.required[index] if index < len(rule.required) else math.inf
-    return any(at.position <= position <= last and rule.values[position].fits(at.depth) for position in positions)
+    is_full = at.written + len(rule.required) - index >= rule.most
+    missing = 0 if any(other.values.fits(at.depth) for other in rule.others) else rule.fewest - at.written
+    return any(
+        at.position <= position <= last
+        and rule.values[position].fits(at.depth)
+        and (position == last or not is_full)
+        and (missing <= 1 or sum(value.fits(at.depth) for value in rule.values[position:]) >= missing)
+        for position in positions
+    )
 
 
 def starting_with(prefix: bytes, texts: list[bytes], most: int | None = None) -> list[bytes]:

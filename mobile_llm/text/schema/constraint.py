@@ -1,6 +1,7 @@
 """From bytes to tokens: a schema's automaton, walked over a vocabulary."""
 
 import functools
+import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.text.schema.automaton import Automaton, State
-from mobile_llm.text.schema.blur import Blur
-from mobile_llm.text.schema.rules import Schema
+from mobile_llm.text.schema.automaton import Automaton, InDistinct, State, frames_within
+from mobile_llm.text.schema.compiler import Schema
+from mobile_llm.text.schema.mask_keys import MaskKeys
+from mobile_llm.text.schema.unique import open_string, strings_in
 
 MAX_MASKS = 256  # remembered at once, at a bit a token
 NOT_PLAIN = np.iinfo(np.int32).max
@@ -36,6 +38,8 @@ class Trie:
         self.branches: list[tuple[int, Trie]] | None = None
 
     def branch(self, token_bytes: Sequence[bytes]) -> list[tuple[int, "Trie"]]:
+        if self.branches is not None:
+            return self.branches
         next_byte = itemgetter(slice(self.depth, self.depth + 1))
         branches, first = [], 0
         while first < len(self.tokens):
@@ -81,23 +85,56 @@ class Vocabulary:
         return np.fromiter(lengths, np.int32, len(self.token_bytes))
 
     @functools.cached_property
-    def blur(self) -> Blur:
-        return Blur(self.automaton, self.token_bytes)
+    def mask_keys(self) -> MaskKeys:
+        return MaskKeys(self.automaton, self.token_bytes)
 
     def mask(self, state: State) -> NDArray[np.bool_]:
-        state = self.blur.state(state)
+        mask = self.cached_mask(self.mask_keys.state(state))
+        if state.has_distinct:
+            for token in np.flatnonzero(mask & self.may_repeat(state)).tolist():
+                mask[token] = self.automaton.read(state, self.token_bytes[token]) is not None
+        return mask
+
+    def may_repeat(self, state: State) -> NDArray[np.bool_]:
+        """The tokens that could make a duplicate. Plain text cannot, unless it goes on spelling an earlier string."""
+        if self.automaton.split(state)[0] < 0:
+            return np.ones(len(self.token_bytes), np.bool_)
+        suspects = self.plain_lengths == NOT_PLAIN
+        for frame in frames_within(state):
+            if isinstance(frame, InDistinct) and (written := open_string(frame.text)) is not None:
+                try:
+                    start = json.loads(b'"%s"' % written)
+                except ValueError:  # it ends inside a character
+                    return np.ones(len(self.token_bytes), np.bool_)
+                for earlier in strings_in(frame.taken):
+                    if earlier.startswith(start):
+                        suspects[self.beginnings(earlier[len(start) :].encode(errors="replace"))] = True
+        return suspects
+
+    def beginnings(self, text: bytes) -> list[int]:
+        """The tokens with which `text` begins."""
+        tokens, trie = [], self.every_token
+        for byte in text:
+            if not (following := dict(trie.branch(self.token_bytes)).get(byte)):
+                break
+            trie = following
+            trie.branch(self.token_bytes)
+            tokens += trie.ending
+        return tokens
+
+    def cached_mask(self, state: State) -> NDArray[np.bool_]:
         if state in self.masks:
             self.masks[state] = self.masks.pop(state)  # now the last to be dropped
             return np.unpackbits(self.masks[state], count=len(self.token_bytes)).view(np.bool_)
         # Inside a string nearly every token is allowed: one comparison settles the plain ones, and few need a walk.
-        room, fussy = self.automaton.split(state)
+        room, others = self.automaton.split(state)
         if room < 0:
             mask = np.zeros(len(self.token_bytes), np.bool_)
         else:
             mask = self.plain_lengths <= int(min(room, NOT_PLAIN - 1))
             mask[self.walk(self.quoting_tokens, state)] = True
-        if fussy:
-            mask[self.walk(self.every_token, fussy)] = True
+        if others:
+            mask[self.walk(self.every_token, others)] = True
         if len(self.masks) >= MAX_MASKS:
             del self.masks[next(iter(self.masks))]
         self.masks[state] = np.packbits(mask)
@@ -108,7 +145,7 @@ class Vocabulary:
         while pending:
             trie, state = pending.pop()
             for byte, branch in trie.branch(self.token_bytes) if trie.branches is None else trie.branches:
-                if byte in state.hopeful and (following := step(state, byte)):
+                if byte in state.next_bytes and (following := step(state, byte)):
                     pending.append((branch, following))
             allowed += trie.ending
         return allowed
@@ -140,7 +177,7 @@ class Constraint:
 
     def allows(self, token: int) -> bool:
         text = self.vocabulary.token_bytes[token]
-        if not text or text[0] not in self.state.hopeful:
+        if not text or text[0] not in self.state.next_bytes:
             return False
         return bool(len(text) <= self.room and PLAIN.fullmatch(text)) or self.after(token) is not None
 
