@@ -5,12 +5,15 @@ from mobile_llm.compiler.ops.attention import Attention, Cache
 from mobile_llm.compiler.ops.conv import Conv
 from mobile_llm.compiler.ops.delta_rule import DeltaRule
 from mobile_llm.compiler.ops.embed import Embed, Input
+from mobile_llm.compiler.ops.encoder_attention import EncoderAttention
 from mobile_llm.compiler.ops.head import Head, with_head
 from mobile_llm.compiler.ops.matmul import GatedMatmul, Matmul
+from mobile_llm.compiler.ops.positions import Positions
 from mobile_llm.compiler.ops.rope import Rope
-from mobile_llm.compiler.ops.rowwise import Add, Gate, Norm
+from mobile_llm.compiler.ops.rowwise import Activate, Add, Gate, LayerNorm, Norm
 
 __all__ = [
+    "Activate",
     "Activation",
     "Add",
     "Attention",
@@ -18,12 +21,15 @@ __all__ = [
     "Conv",
     "DeltaRule",
     "Embed",
+    "EncoderAttention",
     "Gate",
     "GatedMatmul",
     "Head",
     "Input",
+    "LayerNorm",
     "Matmul",
     "Norm",
+    "Positions",
     "Rope",
     "with_head",
 ]

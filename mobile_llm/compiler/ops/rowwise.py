@@ -37,6 +37,18 @@ class Norm(Op):
 
 
 @node
+class LayerNorm(Norm):
+    """(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias, on each run of len(weight) values."""
+
+    bias: Floats
+
+    def reference(self, run: Evaluation) -> Floats:
+        runs = run[self.x].reshape(-1, len(self.weight))
+        normed = rms_norm(runs - runs.mean(axis=1, keepdims=True), self.weight, self.eps)
+        return (normed + self.bias).reshape(-1, self.width)
+
+
+@node
 class Add(Op):
     """(x + y * y_scale) * scale. For a residual connection x is the stream and y the branch."""
 
@@ -82,12 +94,25 @@ class Gate(Op):
 
     def lower(self, b: Builder, result: Op | None = None) -> None:
         """With `result`, as the last part of that operation."""
-        result = result or self
-        forms = b.wanted(result)
-        sizes, groups = {"WIDTH": self.width, "SIZE": GATE_SIZE}, -(-self.width // GATE_SIZE)
-        kernel = library.simple(b.config, "gate", ACTIVATION=f"ACTIVATION_{self.activation}", FORMS=forms, **sizes)
-        arguments = [*b.floats(self.x), *b.floats(self.gate), *b.result(result, forms)]
-        b.launch(kernel, arguments, lambda n: (groups, n.tokens, 1))
+        _launch_gate(b, result or self, self.gate, self.activation, self.x)
+
+
+@node
+class Activate(Op):
+    """activation(x)."""
+
+    x: Op
+    activation: Activation
+
+    @cached_property
+    def width(self) -> int:
+        return self.x.width
+
+    def reference(self, run: Evaluation) -> Floats:
+        return activate(run[self.x], self.activation)
+
+    def lower(self, b: Builder) -> None:
+        _launch_gate(b, self, self.x, self.activation)
 
 
 def rms_norm(x: Floats, weight: Floats | None, eps: float) -> Floats:
@@ -103,15 +128,22 @@ def convert(b: Builder, op: Op, source: Op, forms: int, *, head: bool = False) -
     _launch(b, op, forms, source, head=head)
 
 
+def _launch_gate(b: Builder, op: Op, gate: Op, activation: Activation, x: Op | None = None) -> None:
+    forms, groups = b.wanted(op), -(-op.width // GATE_SIZE)
+    constants = {"WIDTH": op.width, "SIZE": GATE_SIZE, "FORMS": forms, "GATED": x is not None}
+    kernel = library.simple(b.config, "gate", ACTIVATION=f"ACTIVATION_{activation}", **constants)
+    b.launch(kernel, [*b.floats(x), *b.floats(gate), *b.result(op, forms)], lambda n: (groups, n.tokens, 1))
+
+
 def _spans_row(op: Op) -> bool:
     return isinstance(op, Norm) and len(op.weight) == op.width
 
 
 def _is_branch_norm(b: Builder, op: Op) -> bool:
-    """Whether this is a norm that only feeds a sum, whose kernel then does it."""
+    """Whether this is an RMS norm that only feeds a sum, whose kernel then does it."""
     users = b.users[op]
     only_added = len(users) == 1 and isinstance(users[0], Add) and users[0].y is op
-    return _spans_row(op) and only_added and op not in b.graph.outputs.values()
+    return _spans_row(op) and not isinstance(op, LayerNorm) and only_added and op not in b.graph.outputs.values()
 
 
 def _launch(
@@ -119,7 +151,9 @@ def _launch(
 ) -> None:
     size = len(norm.weight) if norm else op.width
     branch = add.y if add and isinstance(add.y, Norm) and _is_branch_norm(b, add.y) else None
+    bias = norm.bias if isinstance(norm, LayerNorm) else None
     stages = {"ADD": bool(add), "BRANCH_NORM": bool(branch), "NORM": bool(norm), "HEAD": head}
+    stages["CENTRED"] = bias is not None
     kernel = library.simple(b.config, "norm", "", b.config.lanes_for(size // 32), SIZE=size, FORMS=forms, **stages)
     arguments: list[Argument] = [b.program.step, *b.floats(x), *b.floats(branch.x if branch else add and add.y)]
     arguments += [b.constant(branch.weight), float(branch.eps)] if branch else [b.nothing, 0.0]
@@ -128,6 +162,6 @@ def _launch(
         arguments += [float(add.y_scale), float(add.scale), stream.buffer, stream.stride]
     else:
         arguments += [0.0, 0.0, b.nothing, 0]
-    arguments += [b.constant(norm.weight), float(norm.eps)] if norm else [b.nothing, 0.0]
+    arguments += [b.constant(norm.weight), b.constant(bias), float(norm.eps)] if norm else [b.nothing, b.nothing, 0.0]
     runs = op.width // size
     b.launch(kernel, arguments + b.result(op, forms), lambda n: (runs, n.tokens, 1))

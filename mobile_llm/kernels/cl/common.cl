@@ -67,13 +67,25 @@ INLINE floats sigmoid(floats x) { return 1.0f / (1.0f + exponential(-x)); }
 // Subtracting x from itself keeps a NaN or an infinity in sight.
 INLINE floats softcap(floats x, float cap) { return MAD(sigmoid(x * (2.0f / cap)), (floats)(2.0f * cap), (x - x) - cap); }
 
+// The standard normal distribution function, by Abramowitz and Stegun's 7.1.26.
+INLINE floats normal_cdf(floats x) {
+    floats t = 1.0f / MAD(max_floats(x, -x), (floats)0.231641888f, (floats)1.0f);
+    floats p = MAD(MAD(t, (floats)0.5307027145f, (floats)-0.7265760135f), t, (floats)0.7107068705f);
+    floats tail = MAD(MAD(p, t, (floats)-0.142248368f), t, (floats)0.127414796f) * t * exponential(x * x * -0.5f);
+    return x < 0.0f ? tail : 1.0f - tail;
+}
+
 #define ACTIVATION_none 0
 #define ACTIVATION_silu 1
 #define ACTIVATION_gelu 2
 #define ACTIVATION_sigmoid 3
+#define ACTIVATION_gelu_erf 4
+#define ACTIVATION_gelu_quick 5
 INLINE floats activate(floats x, int activation) {
     if (activation == ACTIVATION_silu) return x * sigmoid(x);
     if (activation == ACTIVATION_gelu) return x * sigmoid(x * MAD(x * x, (floats)0.0713548163f, (floats)1.59576912f));
+    if (activation == ACTIVATION_gelu_erf) return x * normal_cdf(x);
+    if (activation == ACTIVATION_gelu_quick) return x * sigmoid(x * 1.702f);
     return activation == ACTIVATION_sigmoid ? sigmoid(x) : x;
 }
 

@@ -1,4 +1,5 @@
-// activation(gate) * x, for SIZE values of a token. They pass through local memory to the lanes that emit 32 each.
+// activation(gate), times x if GATED, for SIZE values of a token.
+// They pass through local memory to the lanes that emit 32 each.
 
 KERNEL void gate(GROUP_IDS global const float *x, int x_at, int x_stride, global const float *gates, int gates_at,
                  int gates_stride, RESULT) {
@@ -8,7 +9,8 @@ KERNEL void gate(GROUP_IDS global const float *x, int x_at, int x_stride, global
     gates += gates_at + group_y * gates_stride + start;
     for (int v = lane; v * VECTOR < size; v += LANES) {
         int i = v * VECTOR, left = WIDTH % 32 ? WIDTH - start - i : 32;
-        staged[v] = activate(load_some(gates + i, left), ACTIVATION) * load_some(x + i, left);
+        floats value = activate(load_some(gates + i, left), ACTIVATION);
+        staged[v] = GATED ? value * load_some(x + i, left) : IOTA < left ? value : (floats)0.0f;
     }
     sync();
     for (int block = lane; block * 32 < size; block += LANES) {
