@@ -8,7 +8,7 @@ from mobile_llm.graph import Floats
 
 Activation = Literal["none", "silu", "gelu", "gelu_erf", "gelu_quick", "sigmoid"]  # as in ggml, gelu is the tanh form
 
-ERFC_TERMS = np.float32([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0])
+ERFC_TERMS = np.array([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0], np.float32)
 
 
 def sigmoid(x: Floats) -> Floats:
