@@ -8,6 +8,9 @@ from typing import NamedTuple
 from mobile_llm.text.schema.rules import String
 
 QUOTE, BACKSLASH = b'"\\'
+# Spans of code points. Under a pattern, other ASCII has no escape: a model that wanted \n would be led to \u0040.
+ESCAPABLE = ((0, 0x1F), (QUOTE, QUOTE), (ord("/"), ord("/")), (BACKSLASH, BACKSLASH), (0x7F, 0xFFFF))
+ANY = ((0, 0x10FFFF),)
 
 
 def character_table() -> dict[str, dict[int, str]]:
@@ -84,7 +87,10 @@ def in_pattern(frame: InPattern, byte: int) -> Iterator[InPattern | None]:
     elif (now_owed := CHARACTER[owed].get(byte)) is not None and now_owed != "xx+low":  # no surrogate pairs here
         begun += bytes([byte])
         first, last = code_points(begun, now_owed)
-        target = next(rule.pattern.targets(node, first, last, rule.longest - length - 1), None)
+        spans = ((max(first, low), min(last, high)) for low, high in (ESCAPABLE if begun[0] == BACKSLASH else ANY))
+        most = rule.longest - length - 1
+        found = (each for low, high in spans if low <= high for each in rule.pattern.targets(node, low, high, most))
+        target = next(found, None)
         if target is not None and now_owed:
             yield InPattern(rule, node, length, now_owed, begun)
         elif target is not None:
