@@ -60,11 +60,17 @@ class Cache:
             return False
         return True
 
+    def keys(self, pattern: str) -> list[str]:
+        try:
+            return [path.name for path in self.folder.glob(pattern)]
+        except OSError:
+            return []
+
     def forget(self, pattern: str) -> None:
         """A key, or many by a wildcard."""
-        with contextlib.suppress(OSError):
-            for path in self.folder.glob(pattern):
-                path.unlink(missing_ok=True)
+        for key in self.keys(pattern):
+            with contextlib.suppress(OSError):
+                (self.folder / key).unlink()
 
     def _make_room(self, key: str, size: int) -> bool:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -14,6 +14,7 @@ from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
     from mobile_llm.apps.bench.speed import Workload
+    from mobile_llm.engine.llm import LLM
     from mobile_llm.weights.gguf_file import GGUFFile
 
 SHAPE = re.compile(r"\d+(\.\d+)?[MB]", re.IGNORECASE)
@@ -54,7 +55,7 @@ def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None
         if sustained:
             from mobile_llm.cli.sustained import sustained as sustain
 
-            with options.open_llm(model_opener(model, flags["type"])(), flags) as llm:
+            with open_tuned(model_opener(model, flags["type"])(), flags) as llm:
                 sustain(llm, flags["sustained"], flags["csv"], as_json)
             return
 
@@ -70,6 +71,15 @@ def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None
         terminal.echo_json(report | {"row": bench_report.row(report)})
     else:
         terminal.echo("\n".join(bench_report.lines(report)))
+
+
+def open_tuned(file: "GGUFFile", flags: dict[str, Any]) -> "LLM":
+    """With all its checks and tuning done, so that the figures are those of later starts, and nothing runs beside."""
+    with contextlib.ExitStack() as opened:
+        llm = opened.enter_context(options.open_llm(file, flags))
+        llm.scheduler.session.finish_tuning()
+        opened.pop_all()
+    return llm
 
 
 def model_opener(model: str, type: str | None) -> Callable[[], "GGUFFile"]:
@@ -95,7 +105,7 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
     open_file = model_opener(model, flags["type"])
     with contextlib.ExitStack() as opened:
         file = opened.enter_context(open_file())
-        bench = opened.enter_context(speed.Bench(lambda: options.open_llm(open_file(), flags), workload))
+        bench = opened.enter_context(speed.Bench(lambda: open_tuned(open_file(), flags), workload))
         graph, kv, setup = bench.llm.graph, bench.llm.kv, bench_report.describe_path(bench.llm.executable)
         if flags["profile"] and setup["backend"] == "numpy":
             raise MobileLLMError("NumPy has no kernels to profile. Use --device cpu or --device gpu.")

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import platform
+import shutil
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +16,10 @@ import click
 from mobile_llm.cli import options, terminal
 
 if TYPE_CHECKING:
-    from mobile_llm.selection.choice import Request
+    from mobile_llm.selection.request import Request
 
 Report = dict[str, Any]
+PHONE_COLUMNS = 40
 
 
 @click.command()
@@ -32,21 +35,22 @@ def command(model: str | None, as_json: bool, **flags: Any) -> None:
 
     from mobile_llm.apps import diagnosis
     from mobile_llm.power.sensors import sensor_report
-    from mobile_llm.selection.choice import Choice
+    from mobile_llm.selection.effort import Effort
+    from mobile_llm.selection.selector import Selector
 
     with request_for(model, flags) as request, ThreadPoolExecutor(1) as pool:
         sensors = pool.submit(sensor_report)
-        choice = Choice(request, terminal.progress, afresh=True)
+        selector = Selector(request, Effort(terminal.progress, tuning_seconds=0), afresh=True)
         report: Report = {"system": system(), "cpu": diagnosis.machine()}
         report["routes"] = diagnosis.driver_routes(terminal.progress)
-        report |= {"devices": diagnosis.devices(choice), **diagnosis.decide(choice)}
-        report["bytes_per_second"] = diagnosis.memory_speeds(choice)
+        report |= {"devices": diagnosis.devices(selector), **diagnosis.decide(selector)}
+        report["bytes_per_second"] = diagnosis.memory_speeds(selector)
         report["sensors"] = [dataclasses.asdict(sensor) for sensor in sensors.result()]
     report = impersonal(report)
     if as_json:
         terminal.echo_json(report)
     else:
-        terminal.echo("\n".join(lines(report)))
+        show(report)
 
 
 @contextlib.contextmanager
@@ -54,15 +58,15 @@ def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]
     """What `LLM` would ask for with these flags."""
     from mobile_llm import models
     from mobile_llm.engine import supported
-    from mobile_llm.engine.llm import DEFAULT_CONTEXT
+    from mobile_llm.engine.loading import default_context
     from mobile_llm.models.shapes import RandomFile
-    from mobile_llm.selection.choice import Request
+    from mobile_llm.selection.request import Request
     from mobile_llm.weights.gguf_file import GGUFFile
 
     with GGUFFile(supported.fetch(model, terminal.progress)) if model else RandomFile("360M") as file:
         loaded = models.load(file, flags["context"])
         defaults: Report = {"device": "auto", "kernels": None, "kv": "f16"}
-        defaults["context"] = min(DEFAULT_CONTEXT, loaded.short_context)
+        defaults["context"] = default_context(loaded)
         yield Request(loaded.graph, **defaults | options.given(flags, options.DEVICE))
 
 
@@ -95,7 +99,49 @@ def impersonal(value: Any) -> Any:
     return value
 
 
-def lines(report: Report) -> Iterator[str]:
+def show(report: Report) -> None:
+    """The verdict comes first, and on a screen from which the details have pushed it, again at the end."""
+    columns, rows = shutil.get_terminal_size()
+    first = wrapped(verdict_lines(report), min(columns, PHONE_COLUMNS))
+    lines = [*first, "", *wrapped(detail_lines(report), columns)]
+    terminal.echo("\n".join([*lines, "", *first] if sys.stdout.isatty() and len(lines) >= rows else lines))
+
+
+def wrapped(lines: Iterable[str], columns: int) -> list[str]:
+    """Broken only between words. The rest of an indented line is indented further."""
+    return [
+        part
+        for line in "\n".join(lines).split("\n")
+        for part in textwrap.wrap(
+            line,
+            columns,
+            subsequent_indent="    " * line.startswith(" "),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        or [""]
+    ]
+
+
+def verdict_lines(report: Report) -> Iterator[str]:
+    choice = report["choice"]
+    yield f"Verdict: {choice['verdict']}"
+    if choice["path"] != "none":
+        yield f"Using: {choice['path']}"
+    yield f"Reason: {textwrap.shorten(choice['reason'], 4 * PHONE_COLUMNS, placeholder='...')}"
+    steps = next_steps(report)
+    yield f"Next step: {steps[0] if steps else 'None is needed.'}"
+
+
+def next_steps(report: Report) -> list[str]:
+    """The most pressing first. Of the routes, that is the one whose failure tells the most."""
+    routes = sorted(report["routes"], key=lambda route: -route["severity"])
+    steps = [item["next_step"] for item in (report["choice"], *report["checks"], *routes)]
+    steps += [f"{sensor['name']}: {sensor['advice']}" for sensor in report["sensors"] if sensor["advice"]]
+    return list(dict.fromkeys(filter(None, steps)))
+
+
+def detail_lines(report: Report) -> Iterator[str]:
     cpu = report["cpu"]
     speeds = ", ".join(f"{mhz} MHz" for mhz in cpu["cores_mhz"] if mhz)
     yield ", ".join(f"{name} {version}" for name, version in report["system"].items())
@@ -124,10 +170,8 @@ def lines(report: Report) -> Iterator[str]:
         yield f"  {'works' if sensor['works'] else 'fails'}  {sensor['name']}: {sensor['detail']}"
     yield ""
     yield from choice_lines(report)
-    steps = [item["next_step"] for item in (*report["routes"], *report["checks"], report["choice"])]
-    steps += [f"{sensor['name']}: {sensor['advice']}" for sensor in report["sensors"] if sensor["advice"]]
-    if steps := list(dict.fromkeys(filter(None, steps))):
-        yield "\nNext steps"
+    if steps := next_steps(report)[1:]:
+        yield "\nFurther steps"
         yield from (f"  {step}" for step in steps)
 
 

@@ -1,5 +1,6 @@
-"""`mobile-llm tune`: a longer search than the first run's, which also gives a failed GPU another chance."""
+"""`mobile-llm tune`: a wider search than the background's, which also gives a failed GPU another chance."""
 
+import shutil
 from typing import Any
 
 import click
@@ -17,17 +18,18 @@ def command(model: str, seconds: float, as_json: bool, **flags: Any) -> None:
     """Check and time the kernels for MODEL afresh, and keep the fastest for later starts."""
     from mobile_llm import disk_cache
     from mobile_llm.apps import diagnosis
-    from mobile_llm.selection.choice import Choice
+    from mobile_llm.selection.effort import Effort
+    from mobile_llm.selection.selector import Selector
 
     if not disk_cache.can_save():
         raise MobileLLMError("The result could not be kept. Free some disk space, or set XDG_CACHE_HOME to a folder.")
     with doctor.request_for(model, flags) as request:
-        choice = Choice(request, terminal.progress, tuning_seconds=seconds, afresh=True)
-        diagnosis.give_another_chance(choice)
-        report = diagnosis.decide(choice)
+        selector = Selector(request, Effort(terminal.progress, seconds), afresh=True, thorough=True)
+        diagnosis.give_another_chance(selector)
+        report = diagnosis.decide(selector)
     if report["choice"]["path"] == "none":
         raise MobileLLMError("{reason}\n{next_step}".format(**report["choice"]).strip())
     if as_json:
         terminal.echo_json(report)
     else:
-        terminal.echo("\n".join(doctor.choice_lines(report)))
+        terminal.echo("\n".join(doctor.wrapped(doctor.choice_lines(report), shutil.get_terminal_size().columns)))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 from mobile_llm.device import cpu
 from mobile_llm.device.clock import running_time
@@ -70,21 +71,22 @@ def for_gpu_host(cores: list[Core]) -> list[Placement]:
 class Affinity:
     """Keeps some threads to a placement. `helpers` gives their ids; the caller is pinned only for a while."""
 
+    _last_to_pin: ClassVar[int | None] = None  # the id of one; two runners on a GPU share its driver's threads
+
     def __init__(self, placement: Placement, candidates: Candidates, helpers: Callable[[], Iterable[int]]) -> None:
         self._placement, self._candidates, self._helpers = placement, candidates, helpers
         self.threads, self.mask = placement.resolve(cpu.usable_cores(), candidates)
         self._unpinned: Iterable[int] = EVERY_CORE
-        self._due, self._any_pinned = 0.0, False
+        self._due = 0.0
 
     def follow(self, *, now: bool = False) -> None:
         """Before each submission. Masks are set again at each look, since a change of cpuset may undo them."""
-        if running_time() < self._due and not now:
+        if running_time() < self._due and not now and Affinity._last_to_pin in (None, id(self)):
             return
         self._due, cores = running_time() + LOOK_SECONDS, cpu.usable_cores()
         self.threads, self.mask = self._placement.resolve(cores, self._candidates)
-        if self.mask:
-            self._unpinned = _unpinned_mask({core.number for core in cores})
-        if self.mask or self._any_pinned:
+        if self.mask or Affinity._last_to_pin:
+            self._unpinned, Affinity._last_to_pin = _unpinned_mask({core.number for core in cores}), id(self)
             self._pin_helpers(self.mask)
 
     @contextlib.contextmanager
@@ -101,11 +103,10 @@ class Affinity:
                 _pin(0, self._unpinned)
 
     def release(self) -> None:
-        if self._any_pinned:
+        if self.mask:
             self._pin_helpers(None)
 
     def _pin_helpers(self, mask: frozenset[int] | None) -> None:
-        self._any_pinned = bool(mask)
         for thread in self._helpers():
             _pin(thread, mask or self._unpinned)
 

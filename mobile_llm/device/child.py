@@ -69,7 +69,7 @@ class ChildRaised(ChildFailed):
 class Child:
     """At most one process at a time, in a group of its own. `stop` and `close` may be called from any thread."""
 
-    def __init__(self, on_wait: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_wait: Callable[[], bool] = bool) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self.output = b""  # the end of its standard error
         self._on_wait, self._unread, self._closed = on_wait, bytearray(), False
@@ -144,10 +144,9 @@ class Child:
             for pipe in (process.stdout, process.stderr):
                 selector.register(pipe, selectors.EVENT_READ)
             while not enough():
-                self._on_wait()
                 if self.process is not process or self._closed:
                     raise ChildInterrupted("was closed")
-                if _is_stopped(process):
+                if self._on_wait() or _is_stopped(process):
                     timeouts = clock.timeouts(limit)
                 if (timeout := next(timeouts, None)) is None:
                     raise ChildHung(f"hung (no answer in {limit:g} s)")
@@ -176,14 +175,14 @@ def run(
     *arguments: Any,
     limit: float,
     on_report: Callable[[Any], None] = lambda _: None,
-    on_wait: Callable[[], None] = lambda: None,
+    on_wait: Callable[[], bool] = bool,
     niceness: int = 0,
 ) -> Result:
     """`function(*arguments)` in a child. The function is at the top level of a module; the rest is picklable.
 
     The child may be silent for `limit` seconds: each `report` from it goes to `on_report` and restarts the clock.
-    `on_wait` is called several times a second, and may raise. However this call ends, the child and all that it
-    started are gone.
+    `on_wait` is called several times a second; it may raise, or restart the clock by returning True. However this
+    call ends, the child and all that it started are gone.
     """
     child, last = Child(on_wait), None
     try:

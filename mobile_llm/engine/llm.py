@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from mobile_llm import models
 from mobile_llm.device import ram
-from mobile_llm.engine import saved, scoring, supported, turns
+from mobile_llm.engine import saved, scoring, turns
 from mobile_llm.engine.generation import Generation
+from mobile_llm.engine.loading import DEFAULT_CONTEXT as DEFAULT_CONTEXT
+from mobile_llm.engine.loading import load_model
 from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended, whole
 from mobile_llm.engine.pieces import Detokenizer
 from mobile_llm.engine.prompt_cache import Entry
@@ -23,9 +24,11 @@ from mobile_llm.engine.session import Listeners, Session
 from mobile_llm.engine.speculation import Drafter
 from mobile_llm.engine.turns import Messages, PromptTooLongError
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.graph import Floats, Graph, KVType
+from mobile_llm.graph import Floats, KVType
 from mobile_llm.power.governor import Governor
 from mobile_llm.runtime.executable import Executable, Info
+from mobile_llm.selection.loader import Loader
+from mobile_llm.selection.request import Request
 from mobile_llm.text.chat_template import ChatTemplate
 from mobile_llm.text.markers import THINKING
 from mobile_llm.text.messages import clean_messages, clean_tools, prefill_text
@@ -36,7 +39,6 @@ from mobile_llm.weights.gguf_file import GGUFFile
 if TYPE_CHECKING:
     from mobile_llm.text.schema import Constraint, Vocabulary
 
-DEFAULT_CONTEXT = 4096
 LONGEST_CONTROL = 64  # characters in the spelling of a control token
 SAVED_ENTRIES = 3  # the chat, and its checkpoints before and after the last question
 REMEMBERED_CUTS = 16  # one for each chat that has outgrown the context
@@ -84,24 +86,15 @@ class LLM:
         with contextlib.ExitStack() as opened:
             self.governor = Governor(power, max_temp, min_battery, max_rate, notify=listeners.notify)
             opened.callback(self.governor.close)
-            file = model if isinstance(model, GGUFFile) else GGUFFile(supported.fetch(model, listeners.progress))
-            self._file, self.path = opened.enter_context(file), file.path
-            is_file = isinstance(model, GGUFFile) or os.path.isfile(os.path.expanduser(model))
-            self.name = file.path.stem if is_file else str(model)
-            supported.check(file)
-            loaded = models.load(file, context and int(context))
-            self.context = int(context or min(DEFAULT_CONTEXT, loaded.short_context))
-            self.graph, self.vocabulary = loaded.graph, loaded.graph.vocabulary
-            self.defaults = recommended(file.metadata)
-            opener = self._opener(
-                self.graph,
-                device=device,
-                kernels=kernels,
-                ignore_memory=ignore_memory,
-                notify=listeners.notify,
-                progress=listeners.progress,
+            settings = {"device": device, "kernels": kernels, "kv": kv, "ignore_memory": ignore_memory}
+            file, loaded, loader, executable = load_model(
+                model, context and int(context), settings, self._loader, listeners.progress, opened
             )
-            self._session = Session(opener, self.governor, listeners)
+            is_file = isinstance(model, GGUFFile) or os.path.isfile(os.path.expanduser(model))
+            self._file, self.path, self.name = file, file.path, file.path.stem if is_file else str(model)
+            self.graph, self.vocabulary, self.context = loaded.graph, loaded.graph.vocabulary, executable.context
+            self.defaults = recommended(file.metadata)
+            self._session = Session(loader, executable, self.governor, listeners)
             self.scheduler = Scheduler(self._session)
             self._opened = opened.pop_all()
         if self.context > loaded.trained_context:
@@ -281,11 +274,10 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _opener(self, graph: Graph, **settings: Any) -> Callable[..., Executable]:
+    def _loader(self, request: Request) -> Loader:
         """It must not refer to this object, or dropping a model would leave its weights to the cycle collector."""
-        from mobile_llm.selection import open_executable
-
-        return partial(open_executable, graph, context=self.context, kv=self.kv, **settings)
+        listeners, governor = self._listeners, self.governor
+        return Loader(request, listeners.notify, listeners.progress, lambda: not governor.refusal())
 
     def _state_key(self) -> bytes:
         return saved.key_of(self._file.identity, self.context, self.kv, self.executable.state_format)

@@ -201,6 +201,7 @@ class Scheduler:
         if pace:
             if decoded:
                 self.session.costs.record(sum(len(part.extension.tokens) for part in running.parts), seconds)
+            self.session.governor.sequences = len(running.parts)
             self.session.governor.pace(decoded, seconds, self.interrupt)
 
     def _launch(self) -> None:
@@ -213,7 +214,7 @@ class Scheduler:
         if not self._begun:
             return
         try:
-            session.recover()
+            session.recover(idle=not any(generation.state for generation in self.generations[:]))
         except MobileLLMError as error:
             self._make_pieces()
             for generation in self.generations[:]:

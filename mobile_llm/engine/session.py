@@ -11,11 +11,13 @@ from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.power.governor import Governor
 from mobile_llm.runtime.executable import Executable
 from mobile_llm.runtime.kv_cache import CacheFull
+from mobile_llm.selection.loader import Loader
 
 # Beyond one full context, the KV cache may take this share of the memory that is free.
 ACTIVE_SHARE = 1 / 2  # for replies under way
 IDLE_SHARE = 1 / 8  # for the prompt cache, but within the next two bounds
 LEAST_IDLE_BYTES, MOST_IDLE_BYTES = 128 << 20, 1 << 30
+MOVING = DeviceError("the model was being moved to a faster one")
 
 
 @dataclass
@@ -34,12 +36,10 @@ class Listeners:
 
 
 class Session:
-    """`load(failed=...)` gives the best executable, or the next after one that has failed."""
-
-    def __init__(self, load: Callable[..., Executable], governor: Governor, listeners: Listeners) -> None:
-        self._load, self.governor, self.listeners = load, governor, listeners
-        self.failure: str | None = None  # why the executable has failed, until it is replaced
-        self._use(load(failed=None))
+    def __init__(self, loader: Loader, executable: Executable, governor: Governor, listeners: Listeners) -> None:
+        self.loader, self.governor, self.listeners = loader, governor, listeners
+        self.failure: str | None = None  # why the executable is of no use, until it is replaced
+        self._use(executable)
 
     def _use(self, executable: Executable) -> None:
         self.executable, self.cache, self.costs = executable, executable.new_cache(), Costs()
@@ -50,13 +50,22 @@ class Session:
         self.prompts.entries = []
         self.failure = str(error).partition("\n")[0].rstrip(".") or "no cause was given"
 
-    def recover(self) -> None:
+    def recover(self, *, idle: bool = False) -> None:
+        """If it is `idle`, with no sequence under way, the model also moves to a device that has proved faster."""
+        if idle and not self.failure and self.loader.has_better():
+            self.fail(MOVING)
         if self.failure:
             try:
-                self._use(self._load(failed=self.executable))
+                self._use(self.loader.replace(self.executable))
             except MobileLLMError as refusal:
                 raise DeviceError(f"The device failed: {self.failure}. {refusal}") from refusal
             self.failure = None
+
+    def finish_tuning(self) -> None:
+        """For a benchmark, with no sequence under way: nothing is left to run in the background."""
+        if self.loader.finish_tuning():
+            self.fail(MOVING)
+            self.recover()
 
     def reserve(self, state: SequenceState, tokens: int) -> bool:
         """Whether there is room for a sequence's next tokens, at the prompt cache's expense if need be."""
@@ -75,6 +84,7 @@ class Session:
 
     def close(self) -> None:
         self.prompts.entries = []
+        self.loader.close()
         self.executable.close()
 
 

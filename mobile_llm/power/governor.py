@@ -46,6 +46,7 @@ class Governor:
         self.sensors = sensors or Sensors()
         self.clock = clock
         self.low_battery = False  # the reply should finish its sentence and stop; holds until the next `begin`
+        self.sequences = 1  # in the step that `pace` is told of; a larger batch is slower without any heat
         self.paused = False
         self.rested_seconds = 0.0  # all the time spent pacing and pausing
         self.slowed = -math.inf
@@ -73,7 +74,7 @@ class Governor:
     def pace(self, tokens: int, seconds: float, cancel: threading.Event) -> None:
         """After `seconds` of work: a decode step that gave `tokens`, or a prefill chunk (0). Rests or pauses."""
         readings = self.sensors.latest()
-        rest = self.policy.rest(readings, self.clock(), tokens, seconds)
+        rest = self.policy.rest(readings, self.clock(), tokens, seconds, self.sequences)
         if self.policy.slowing:
             if self.clock() - self.slowed > NOTICE_SECONDS:
                 heat = "" if readings.temperature is None else f" ({readings.temperature:.0f}°C)"

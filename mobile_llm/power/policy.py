@@ -130,10 +130,10 @@ class Policy:
             return f"The phone is too hot (Android's thermal status is {STATUS_NAMES[status]})"
         return None
 
-    def rest(self, readings: Readings, now: float, tokens: int, seconds: float) -> float:
+    def rest(self, readings: Readings, now: float, tokens: int, seconds: float, sequences: int = 1) -> float:
         """How long to rest after `seconds` of work that ended at `now` and gave `tokens` (none in prefill)."""
         if self.limits.max_headroom:
-            self.steer(self.believed(readings), now, tokens, seconds)
+            self.steer(self.believed(readings), now, tokens, seconds, sequences)
         # Time lost since the last rest was due (an oversleep, a slow reader) counts as rest, up to a point.
         start = now - seconds - 0.05
         if start > self.work_due + 1:  # idle time earns the burst back
@@ -145,12 +145,13 @@ class Policy:
             self.token_due = (now - seconds if first else max(self.token_due, start)) + tokens / self.limits.max_rate
         return max(self.work_due - now, self.token_due - now, 0.0)
 
-    def steer(self, readings: Readings, now: float, tokens: int, seconds: float) -> None:
+    def steer(self, readings: Readings, now: float, tokens: int, seconds: float, sequences: int = 1) -> None:
         margin = self.limits.margin(readings)
         if not tokens:
             self.slowdown.new_prompt()
         timed = seconds if tokens and margin is None and self.blind_steering else None
-        ceiling = self.slowdown.update(seconds / self.duty, timed, (readings.thermal_status or 0) >= MODERATE)
+        warned = (readings.thermal_status or 0) >= MODERATE
+        ceiling = self.slowdown.update(seconds / self.duty, timed, warned, sequences)
         self.worked += seconds
         elapsed = now - self.steered
         if elapsed < STEER_SECONDS:

@@ -1,5 +1,7 @@
 """Steering by signs that are only yes or no: Android's moderate status, and steps that have grown slower."""
 
+import statistics
+
 WINDOW = 10.0  # seconds of steps that make one measurement
 SLOWER = 1.15  # than the best window: the phone may be throttling
 RECOVERED = 0.93  # of the step time at which resting began: so it was heat
@@ -15,7 +17,8 @@ class Slowdown:
 
     def __init__(self) -> None:
         self.ceiling = 1.0
-        self.steps: list[float] = []
+        self.steps: list[tuple[int, float]] = []  # the sequences in each, and its seconds
+        self.sequences = 1  # in most steps of the last window; only steps of one size are compared
         self.window = 0.0
         self.best = float("inf")
         self.last = 0.0  # the last window's step time
@@ -27,7 +30,7 @@ class Slowdown:
         self.quiet = 0.0
         self.false_alarms = 0
 
-    def update(self, elapsed: float, step_seconds: float | None, warned: bool) -> float:
+    def update(self, elapsed: float, step_seconds: float | None, warned: bool, sequences: int = 1) -> float:
         """The highest duty to allow. `step_seconds` is None where speed is not to be judged."""
         self.quiet -= elapsed
         if self.worst:
@@ -35,11 +38,15 @@ class Slowdown:
             if self.trial > TRIAL_SECONDS:
                 self.give_up()
         if step_seconds is not None and self.quiet <= 0:
-            self.steps.append(step_seconds)
+            self.steps.append((sequences, step_seconds))
             self.window += elapsed
             if self.window >= WINDOW and len(self.steps) >= 8:
+                usual = statistics.mode(size for size, _ in self.steps)
+                if usual != self.sequences:
+                    self.sequences, self.best, self.worst, self.slow_windows = usual, float("inf"), 0.0, 0
                 # The quicker steps are those with no draft to check and no other process in the way.
-                self.judge(sorted(self.steps)[len(self.steps) // 8])
+                alike = sorted(seconds for size, seconds in self.steps if size == usual)
+                self.judge(alike[len(alike) // 8])
                 self.steps, self.window = [], 0.0
         change = -FALL if warned or self.worst else RISE
         self.ceiling = min(1.0, max(LOWEST, self.ceiling + change * elapsed))

@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
-from mobile_llm.compiler import compile_graph
 from mobile_llm.compiler.evaluation import SLICE_WEIGHTS
 from mobile_llm.compiler.packing import packed_row_bytes
 from mobile_llm.compiler.program import SLACK, Program
@@ -11,38 +11,45 @@ from mobile_llm.device import ram
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Graph, KVType
 from mobile_llm.kernels.abi import PAGE
-from mobile_llm.kernels.gpu import LARGEST_BUFFER
 from mobile_llm.runtime import numpy_executable
 from mobile_llm.selection.targets import Target
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
 HEADROOM = 128 << 20  # of RAM, for the tokenizer, the driver and a reply
-LONGEST_LOWERED = 1 << 16  # positions; lowering makes tables that grow with the context
 OVERRIDE = "--ignore-memory (ignore_memory=True) loads it anyway"
+
+
+class Room(NamedTuple):
+    nbytes: int
+    phrase: str  # with {} for the size
 
 
 class TooLarge(MobileLLMError):
     """The message has the size needed, and then a context that would fit and the override."""
 
+    @classmethod
+    def of(cls, nbytes: int, room: Room, context: int, fitting: int, kv: KVType) -> Self:
+        step = "No context would fit: close other apps or choose a smaller model"
+        if fitting:
+            step = f"A context of {fitting} would fit (--context)" + ", or more with --kv q8_0" * (kv == "f16")
+        have = room.phrase.replace("{}", _size(room.nbytes))
+        return cls(f"The model needs {_size(nbytes)} with a context of {context}, but {have}.\n{step}; {OVERRIDE}.")
 
-def program_within(target: Target, graph: Graph, context: int, kv: KVType) -> Program:
-    """The target's program. TooLarge unless it fits."""
 
-    def needed(positions: int) -> int:
-        if positions <= LONGEST_LOWERED:
-            return program_bytes(compile_graph(graph, target.config, positions, kv, LARGEST_BUFFER))
-        half, whole = needed(LONGEST_LOWERED // 2), needed(LONGEST_LOWERED)
-        return whole + (whole - half) * (positions - LONGEST_LOWERED) * 2 // LONGEST_LOWERED
+def room_on(target: Target | None, held_bytes: int = 0) -> Room:
+    """`held_bytes` of RAM are in use, but would be given up. A discrete GPU needs only its own memory."""
+    rooms = []
+    if _uses_ram(target):
+        rooms.append(Room(max(0, ram.obtainable_bytes() + held_bytes - HEADROOM), "{} of RAM is free for it"))
+    if target and target.profile and target.on_gpu:
+        rooms.append(Room(target.profile.global_bytes, f"{target.place} has {{}}"))
+    return min(rooms)
 
-    program = target.compile(graph, context, kv) if context <= LONGEST_LOWERED else None
-    nbytes, rooms = program_bytes(program) if program else needed(context), []
-    if target.profile is None or target.profile.shares_ram:
-        rooms.append(_free_ram())
-    if target.profile and target.on_gpu:
-        rooms.append((target.profile.global_bytes, f"{target.place} has {{}}"))
-    _require(nbytes, needed, context, kv, *min(rooms))
-    return program or target.compile(graph, context, kv)
+
+def longest_context(room: Room, below: int, bytes_at: Callable[[int], int]) -> int:
+    """0 if none fits."""
+    return PAGE * bisect_right(range(PAGE, min(below, 1 << 30), PAGE), room.nbytes, key=bytes_at)
 
 
 def require_numpy(graph: Graph, context: int, kv: KVType) -> None:
@@ -53,7 +60,8 @@ def require_numpy(graph: Graph, context: int, kv: KVType) -> None:
         states = numpy_executable.state_buffers(graph.states, positions, kv).values()
         return fixed + sum(state.buffer.nbytes for state in states)
 
-    _require(needed(context), needed, context, kv, *_free_ram())
+    if needed(context) > (room := room_on(None)).nbytes:
+        raise TooLarge.of(needed(context), room, context, longest_context(room, context, needed), kv)
 
 
 def program_bytes(program: Program) -> int:
@@ -62,6 +70,10 @@ def program_bytes(program: Program) -> int:
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.rows * packed_row_bytes(tensor) for tensor in tensors)
+
+
+def weights_in(graph: Graph) -> int:
+    return sum(matrix.rows * matrix.cols for matrix in graph.matrices)
 
 
 def shapes_of(graph: Graph) -> list[object]:
@@ -81,22 +93,16 @@ def widening_notice(graph: Graph) -> str | None:
     )
 
 
-def _free_ram() -> tuple[int, str]:
-    return max(0, ram.available_bytes() - HEADROOM), "{} of RAM is free for it"
+def crowding_notice(target: Target, nbytes: int) -> str | None:
+    """For a program that fits only once Android has closed other apps."""
+    free = max(0, ram.available_bytes() - HEADROOM)
+    if not (_uses_ram(target) and free < nbytes <= ram.obtainable_bytes() - HEADROOM):
+        return None
+    return f"The model needs {_size(nbytes)} and {_size(free)} is free, so Android may close apps in the background."
 
 
-def _require(nbytes: int, needed: Callable[[int], int], context: int, kv: KVType, room: int, owner: str) -> None:
-    if nbytes <= room:
-        return
-    contexts = range(PAGE, min(context, 1 << 30), PAGE)
-    if fitting := bisect_right(contexts, room, key=needed):
-        step = f"A context of {contexts[fitting - 1]} would fit (--context)" + ", or more with --kv q8_0" * (
-            kv == "f16"
-        )
-    else:
-        step = "No context would fit: close other apps or choose a smaller model"
-    have = owner.replace("{}", _size(room))
-    raise TooLarge(f"The model needs {_size(nbytes)} with a context of {context}, but {have}.\n{step}; {OVERRIDE}.")
+def _uses_ram(target: Target | None) -> bool:
+    return target.profile.shares_ram if target and target.profile else True
 
 
 def _size(nbytes: int) -> str:

@@ -1,6 +1,12 @@
-"""A note on the disk while a GPU does something for the first time, so that a driver reboots the phone only once."""
+"""A file on the disk while a GPU does something for the first time, so that a driver does not reboot the phone again.
+
+Whatever else ends the work removes the file: we do, or after a signal a shell that outlives us. If Android kills all of
+Termux, the next start removes it, and only a reboot before that start can be mistaken for the driver's.
+"""
 
 import contextlib
+import os
+import threading
 import time
 from collections.abc import Iterator
 
@@ -8,45 +14,61 @@ from mobile_llm import disk_cache
 from mobile_llm.device.profile import Profile
 from mobile_llm.selection.targets import Target
 
-SOON = 1800  # seconds from a marker to a boot that is put down to the driver
+SOON = 900  # seconds from a sentinel to a boot that is put down to the driver at once
+MEMORY = 52 * disk_cache.WEEK  # for which a reboot counts towards the length of the next ban
+SWEEPER = """trap '' HUP INT TERM; read -r _; rm -f -- "$1" """
 
 
 @contextlib.contextmanager
-def marked(target: Target) -> Iterator[None]:
-    """Only an end that leaves no time to tidy up leaves the marker: a reboot, or a kill."""
+def armed(target: Target) -> Iterator[None]:
     if not (target.profile and target.on_gpu):
         yield
         return
-    key = _key(target.profile)
-    disk_cache.save(key, {"time": time.time(), "again": _idle_seconds(target.profile) is not None}, durable=True)
+    from mobile_llm.device import child  # a warm start has no use for it
+
+    key, sweeper = f"{_key('sentinel', target.profile)}-{os.getpid()}-{threading.get_ident()}", child.Child()
     try:
+        with contextlib.suppress(child.ChildFailed):
+            sweeper.start(child.shell(SWEEPER, str(disk_cache.results().folder / key)))
+        disk_cache.save(key, {"time": time.time(), "process": os.getpid()}, durable=True)
         yield
     finally:
         disk_cache.forget(key)
+        sweeper.stop(grace=0)
 
 
 def rebooted(profile: Profile) -> bool:
-    """A marker from this boot shows only a kill. So may one from long before it, which is forgiven once."""
-    idle = _idle_seconds(profile)
-    if idle is not None and (idle < SOON or disk_cache.load(_key(profile))["again"]):
-        disk_cache.save(_key(profile, "rebooted"), True, durable=True)
-    return bool(disk_cache.load(_key(profile, "rebooted")))
+    """Whether the GPU is to be left alone: for a week, and four times as long after each further reboot.
+
+    A sentinel from long before the boot is forgiven once. It may show a kill, or a phone that froze overnight.
+    """
+    for key in disk_cache.results().keys(f"{_key('sentinel', profile)}-*"):
+        sentinel = disk_cache.load(key)
+        if sentinel and sentinel["time"] < boot_time():
+            _count_reboot(profile, certain=boot_time() - sentinel["time"] < SOON)
+        elif sentinel and os.path.exists(f"/proc/{sentinel['process']}"):
+            continue
+        disk_cache.forget(key)
+    return bool(disk_cache.load(_key("ban", profile)))
 
 
 def pardon(profile: Profile) -> None:
-    disk_cache.forget(_key(profile))
-    disk_cache.forget(_key(profile, "rebooted"))
+    for kind in ("sentinel", "ban", "bans", "doubt"):
+        disk_cache.forget(f"{_key(kind, profile)}*")
 
 
 def boot_time() -> float:
     return time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-def _idle_seconds(profile: Profile) -> float | None:
-    """From a marker of an earlier boot to this one; None if there is no such marker."""
-    marker = disk_cache.load(_key(profile))
-    return boot_time() - marker["time"] if marker and marker["time"] < boot_time() else None
+def _count_reboot(profile: Profile, *, certain: bool) -> None:
+    if not (certain or disk_cache.load(_key("doubt", profile))):
+        disk_cache.save(_key("doubt", profile), True, disk_cache.WEEK, durable=True)
+    elif not disk_cache.load(_key("ban", profile)):
+        bans = disk_cache.load(_key("bans", profile)) or 0
+        disk_cache.save(_key("ban", profile), True, disk_cache.WEEK * 4**bans, durable=True)
+        disk_cache.save(_key("bans", profile), bans + 1, MEMORY)
 
 
-def _key(profile: Profile, kind: str = "marker") -> str:
+def _key(kind: str, profile: Profile) -> str:
     return disk_cache.key_of(kind, profile.key)

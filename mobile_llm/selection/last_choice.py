@@ -12,14 +12,14 @@ from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.kernels import compilers
 from mobile_llm.selection import budget, crash_sentinel
-from mobile_llm.selection.choice import Pick, Request
+from mobile_llm.selection.request import Choice, Request
 from mobile_llm.selection.selftest import verdicts
-from mobile_llm.selection.targets import Target, cpu_targets, group_targets
+from mobile_llm.selection.targets import PLACEMENT, Target, cpu_targets, group_targets
 
 
-def save(request: Request, pick: Pick) -> None:
-    """For a day, after which the findings behind it are consulted again: some of them expire."""
-    if target := pick.target:
+def save(request: Request, choice: Choice) -> None:
+    """For a day, after which the results behind it are consulted again: some of them expire."""
+    if target := choice.target:
         default = next(
             other for other in _defaults(target.profile, target.config.family) if other.label == target.label
         )
@@ -29,13 +29,13 @@ def save(request: Request, pick: Pick) -> None:
             "default": _identity(default),
             "opencl": bool(target.profile),
             "changes": {name: value for name, value in fields.items() if value != getattr(default.config, name)},
-            "threads": target.threads,
-            "pick": [pick.reason, pick.notice, pick.token_seconds],
+            "placement": dataclasses.asdict(target.placement),
+            "choice": [choice.reason, choice.notice, choice.token_seconds],
         }
         disk_cache.save(_key(request), saved, disk_cache.DAY)
 
 
-def load(request: Request) -> tuple[Pick, Program] | None:
+def load(request: Request) -> tuple[Choice, Program] | None:
     """Only a target that still fits, and whose kernels as they are now have passed their check."""
     saved = disk_cache.load(_key(request))
     if not saved:
@@ -48,10 +48,10 @@ def load(request: Request) -> tuple[Pick, Program] | None:
             if _identity(default) == saved["default"] and not (
                 default.profile and crash_sentinel.rebooted(default.profile)
             ):
-                target = dataclasses.replace(default.changed(saved["changes"]), threads=saved["threads"])
-                program = request.program(target)
-                if (verdict := verdicts.remembered(target, program)) and verdict.outcome == "passed":
-                    return Pick(target, *saved["pick"]), program
+                target = default.changed(saved["changes"] | {PLACEMENT: saved["placement"]})
+                program = request.compile(target)
+                if (verdict := verdicts.remembered(target, program)) and verdict.outcome is verdicts.Outcome.PASSED:
+                    return Choice(target, *saved["choice"]), program
     return None
 
 

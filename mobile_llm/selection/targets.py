@@ -1,25 +1,31 @@
-"""A target is one way to run a graph on kernels: a config, a device, and on the CPU a number of threads."""
+"""A target is one way to run a graph on kernels: a config, a device, and the cores that the host's threads run on."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from mobile_llm.compiler import compile_graph
 from mobile_llm.compiler.program import Program
 from mobile_llm.device import cpu as processor
-from mobile_llm.device import driver
+from mobile_llm.device import driver, toolchain
+from mobile_llm.device.affinity import Placement
 from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Graph, KVType
-from mobile_llm.kernels import cpu, families
+from mobile_llm.kernels import compilers, cpu, families
 from mobile_llm.kernels.cpu import CPUConfig
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, GPUConfig
+from mobile_llm.kernels.source import Kernel
 from mobile_llm.runtime.cpu_runner import CPURunner
 from mobile_llm.runtime.device import Device
 from mobile_llm.runtime.executable import Info
 from mobile_llm.runtime.gpu_runner import GPURunner
 from mobile_llm.runtime.runner import Runner
 
+DEFAULT_PLACEMENT = Placement()
+PLACEMENT = "placement"  # the one name in a change that is not a field of the config
+PLAIN_DOTS = ("float", "portable")
 CPU_PLACES = ("the CPU", "the CPU through OpenCL")
 
 
@@ -27,7 +33,7 @@ CPU_PLACES = ("the CPU", "the CPU through OpenCL")
 class Target:
     config: CPUConfig | GPUConfig
     profile: Profile | None = None  # of the OpenCL device; None for kernels built by clang
-    threads: int = 0  # of the CPU family
+    placement: Placement = DEFAULT_PLACEMENT
 
     @property
     def on_gpu(self) -> bool:
@@ -49,12 +55,34 @@ class Target:
         return self.profile.max_alloc if self.profile and isinstance(self.config, GPUConfig) else LARGEST_BUFFER
 
     @property
-    def unthreaded(self) -> "Target":
-        """The same kernels run on any number of threads, and share a verdict."""
-        return dataclasses.replace(self, threads=0)
+    def plain(self) -> bool:
+        """Whether it does without packed dot products."""
+        return self.config.dot in PLAIN_DOTS
+
+    @property
+    def unplaced(self) -> "Target":
+        """The same kernels run on any cores, and share a verdict."""
+        return dataclasses.replace(self, placement=DEFAULT_PLACEMENT)
 
     def changed(self, change: dict[str, Any]) -> "Target":
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, **change))
+        """The values are as JSON gives them back."""
+        fields, placement = dict(change), self.placement
+        if saved := fields.pop(PLACEMENT, None):
+            placement = Placement(**saved | {"chip": tuple(saved["chip"])})
+        return Target(dataclasses.replace(self.config, **fields), self.profile, placement)
+
+    def sources(self, kernels: Iterable[Kernel]) -> list[str]:
+        """All that a compiler is given for these."""
+        if isinstance(self.config, GPUConfig):
+            return [self.config.options, *map(self.config.program, kernels)]
+        return [self.config.march, self.config.program({}), *(kernel.text for kernel in kernels)]
+
+    def compiler(self) -> object:
+        """For a cache's key."""
+        if self.profile:
+            return self.profile.key
+        clang = compilers.find_clang()
+        return clang and [toolchain.identity(clang), compilers.CLANG_FLAGS]
 
     def narrowed(self, limit: int) -> "Target":
         assert isinstance(self.config, GPUConfig)
@@ -66,8 +94,8 @@ class Target:
     def runner(self) -> Runner:
         if isinstance(self.config, GPUConfig):
             assert self.profile
-            return GPURunner(self.config, self.profile, self.device())
-        return CPURunner(self.config, self.threads)
+            return GPURunner(self.config, self.profile, self.device(), self.placement)
+        return CPURunner(self.config, self.placement)
 
     def open(self, reason: str = "") -> Device:
         return Device(self.runner(), self.info(reason))
@@ -94,17 +122,4 @@ def group_targets(profile: Profile, family: str | None) -> list[Target]:
 
 def cpu_targets() -> list[Target]:
     """The CPU family, the best instruction set first."""
-    threads = thread_counts()[0]
-    return [Target(config, None, threads) for config in cpu.configs(processor.features())]
-
-
-def thread_counts() -> list[int]:
-    """Those worth timing, the likeliest first. Each takes in whole clusters of cores, or every other of many alike."""
-    speeds = [core.top_khz for core in processor.usable_cores()]
-    ends = {sum(other >= speed for other in speeds) for speed in speeds}
-    if len(ends) == 1 and len(speeds) >= 4:
-        return [len(speeds), len(speeds) // 2]
-    counts = sorted((end for end in ends if end >= min(2, len(speeds))), reverse=True)
-    if len(counts) > 1 and counts[1] >= 4:  # beside that many, the little cores add more heat than speed
-        counts[:2] = counts[1], counts[0]
-    return counts
+    return [Target(config) for config in cpu.configs(processor.features())]

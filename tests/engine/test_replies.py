@@ -294,6 +294,6 @@ def test_plain_text_needs_no_template(template):
 
 
 def test_an_unknown_pre_tokenizer_is_refused_before_a_backend_is_opened(tmp_path, monkeypatch):
-    monkeypatch.setattr(WatchedLLM, "_opener", None)
+    monkeypatch.setattr(WatchedLLM, "_loader", None)
     with pytest.raises(MobileLLMError, match="klingon"):
         WatchedLLM(write_model(tmp_path / "a.gguf", pre="klingon"))

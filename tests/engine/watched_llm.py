@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from support.scripted import FakeLoader
 from support.tiny_models import write_model
 
 from mobile_llm import LLM
@@ -43,14 +44,16 @@ class WatchedLLM(LLM):
         self.hook = lambda name, when: None
         super().__init__(path, device=device, **{"power": "fast", "notify": self.notices.append} | options)
 
-    def _opener(self, graph, **settings):
-        def open_executable(failed):
-            self.opened += 1
-            if settings["device"] == "numpy":  # with a small chunk, so that prompts take several
-                return Watched(NumpyExecutable(graph, self.context, self.kv, chunk=24), self)
-            return Watched(LLM._opener(self, graph, **settings)(failed=failed and failed.inner), self)
+    def _loader(self, request):
+        real = super()._loader(request)
 
-        return open_executable
+        def load(failed):
+            self.opened += 1
+            if request.device == "numpy":  # with a small chunk, so that prompts take several
+                return Watched(NumpyExecutable(request.graph, request.context, request.kv, chunk=24), self)
+            return Watched(real.replace(failed.inner) if failed else real.load_best(), self)
+
+        return FakeLoader(load)
 
     def fail_at(self, count, error, when="after"):
         """Raise once, at the backend's call of that number from now on."""

@@ -1,6 +1,5 @@
 """The order of paths, what is remembered, and what the user is told, on a mock phone."""
 
-import json
 import re
 import time
 from dataclasses import replace
@@ -13,23 +12,25 @@ from support.one_sequence import OneSequence
 from mobile_llm import MobileLLMError, disk_cache
 from mobile_llm.cli.main import execute
 from mobile_llm.compiler import ops
+from mobile_llm.device import affinity, cpu
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import families
 from mobile_llm.models.shapes import RandomFile
 from mobile_llm.runtime.gpu_runner import GroupTooLarge
-from mobile_llm.selection import budget, crash_sentinel, last_choice
+from mobile_llm.selection import budget, last_choice
 from mobile_llm.selection.autotune.timing import Speed
-from mobile_llm.selection.selftest.verdicts import Verdict
-from mobile_llm.selection.targets import Target, group_targets, thread_counts
+from mobile_llm.selection.selftest.verdicts import Outcome, Verdict
+from mobile_llm.selection.targets import Target, group_targets
 
-PASSED = Verdict("passed")
-WRONG_DOT = Verdict("wrong", "gave wrong results in matvec_Q4_0", {"norm": 0.0, "matvec_Q4_0": 50.0})
-HUNG = Verdict("hung", "hung (no answer in 45 s) while being built")
+PASSED = Verdict(Outcome.PASSED)
+WRONG_DOT = Verdict(Outcome.WRONG, "gave wrong results in matvec_Q4_0", {"norm": 0.0, "matvec_Q4_0": 50.0})
+HUNG = Verdict(Outcome.HUNG, "hung (no answer in 45 s) while being built")
 
 
 @pytest.fixture
 def phone(monkeypatch, tmp_path):
-    return MockPhone(monkeypatch, tmp_path / "findings")
+    yield (phone := MockPhone(monkeypatch, tmp_path / "findings"))
+    phone.close()
 
 
 def later(monkeypatch, seconds):
@@ -40,7 +41,7 @@ def later(monkeypatch, seconds):
 def test_a_sound_gpu_is_taken_without_a_word_and_checked_once(phone):
     info = phone.open().info
     assert (info.backend, info.vendor, info.gpu, info.kernels) == ("opencl", "adreno", "Adreno 740", "adreno")
-    assert (len(phone.checked), phone.raced, phone.notices) == (1, [], [])
+    assert ([path.on_gpu for path in phone.checked], phone.raced, phone.notices) == ([False, True], [], [])
     assert phone.open().info == info and not phone.checked
     assert phone.open(context=100).info == info and not phone.checked
     phone.profiles = [replace(ADRENO, driver="Compiler E031.45.02.01")]
@@ -50,7 +51,7 @@ def test_a_sound_gpu_is_taken_without_a_word_and_checked_once(phone):
 def test_configs_fall_through_in_order(phone):
     phone.verdict = lambda path: WRONG_DOT if path.on_gpu else PASSED
     backend = phone.open()
-    assert phone.checked[:-1] == group_targets(ADRENO, "adreno") + group_targets(ADRENO, "generic")
+    assert phone.checked[1:] == group_targets(ADRENO, "adreno") + group_targets(ADRENO, "generic")
     assert (backend.info.backend, backend.info.gpu, backend.info.kernels) == ("native", None, "cpu")
     (notice,) = phone.notices
     assert "Adreno 740 gave wrong results in matvec_Q4_0" in notice and "\n" not in notice
@@ -74,14 +75,16 @@ def test_a_hang_costs_its_limit_at_most_twice_and_is_forgiven_in_time(phone, mon
 
 
 def test_a_gpu_lost_once_in_its_check_is_tried_again(phone):
-    phone.verdict = lambda path: Verdict("mishap", "failed") if path.on_gpu else PASSED
+    phone.verdict = lambda path: Verdict(Outcome.MISHAP, "failed") if path.on_gpu else PASSED
     assert phone.open().info.backend == "native"
     phone.verdict = lambda path: PASSED
     assert phone.open().info.gpu and not phone.notices
 
 
 def test_too_wide_a_group_narrows_the_config(phone, monkeypatch):
-    phone.verdict = lambda path: Verdict("too wide", limit=64) if path.config.most_lanes > 64 else PASSED
+    phone.verdict = lambda path: (
+        Verdict(Outcome.TOO_WIDE, limit=64) if path.on_gpu and path.config.most_lanes > 64 else PASSED
+    )
     assert max(launch.kernel.lanes for launch in phone.open().program.launches) <= 64
 
     def build(runner, launches, _):
@@ -119,26 +122,26 @@ def test_forced_families(phone):
 
 
 def test_after_a_failure_in_mid_reply(phone):
-    cpu = phone.open(failed=phone.open())
+    cpu = phone.take_over(phone.open())
     assert (cpu.info.backend, cpu.info.reason) == ("native", "the Adreno 740 stopped working")
     assert len(phone.notices) == 1
     cpu.overflowed = True
-    numpy = phone.open(failed=cpu)
+    numpy = phone.take_over(cpu)
     assert numpy.info.backend == "numpy"
     with pytest.raises(MobileLLMError, match="damaged"):
-        phone.open(failed=numpy)
+        phone.take_over(numpy)
     assert phone.open().info.gpu
 
 
 def test_a_gpu_that_was_asked_for_never_gives_way_to_the_cpu(phone):
     backend, labels = phone.open(device="gpu"), []
     with pytest.raises(MobileLLMError, match="stopped working"):
-        phone.open(device="gpu", failed=backend)
+        phone.take_over(backend)
     with pytest.raises(MobileLLMError, match="not finite, and nothing can take over"):
         for _ in range(10):
             labels.append(backend.config.label)
             backend.overflowed = True
-            backend = phone.open(device="gpu", failed=backend)
+            backend = phone.take_over(backend)
     assert labels == [path.config.label for path in group_targets(ADRENO, None)]
 
 
@@ -188,7 +191,7 @@ def test_tune_searches_further_and_later_starts_follow(phone, two_axes, tmp_path
     RandomFile("360M", layers=2).write(tmp_path / "large.gguf")
     assert not phone.open(LARGE).info.gpu and not any(path.config.polling for path in phone.raced if path.on_gpu)
     assert execute(["tune", str(tmp_path / "large.gguf")]) == 0
-    assert "(float) kernels on the Adreno 740: about 1000 tokens/s in prefill, 250.0 in" in capsys.readouterr().out
+    assert "(float) kernels on the Adreno 740: about 1000 tokens/s in prefill" in capsys.readouterr().out
     assert (phone.open(LARGE).config.dot, phone.raced, phone.checked) == ("float", [], [])
 
 
@@ -204,33 +207,35 @@ def test_a_choice_from_noisy_timings_is_made_again(phone, monkeypatch):
     phone.speed = lambda path: Speed(0.001, 0.01 if path.on_gpu else 0.02)
     later(monkeypatch, 8 * disk_cache.DAY)
     assert phone.open(LARGE).info.gpu
-    later(monkeypatch, 800 * disk_cache.DAY)
+    later(monkeypatch, 100 * disk_cache.DAY)
     assert phone.open(LARGE).info.gpu and not phone.raced
 
 
-@pytest.mark.parametrize(
-    ("khz", "counts"),
-    [
-        ([3, 2, 2, 2, 1, 1, 1, 1], [4, 8]),
-        ([2, 2, 1, 1, 1, 1, 1, 1], [8, 2]),
-        ([0] * 8, [8, 4]),
-        ([0, 0], [2]),
-        ([1], [1]),
-    ],
-)
-def test_thread_counts_follow_the_clusters(phone, khz, counts):
-    phone.khz = khz
-    assert thread_counts() == counts
+def threads_of(target):
+    return target.placement.resolve(cpu.usable_cores(), affinity.for_workers)[0]
 
 
 def test_threads_are_tuned_and_follow_the_mask(phone):
-    phone.speed = lambda path: Speed(0.004, 0.06 / path.threads)
+    phone.speed = lambda path: Speed(0.004, 0.06 / threads_of(path))
     phone.khz = [1800, 1800]
-    assert phone.open(LARGE, "cpu").runner.target.threads == 2
+    assert threads_of(phone.open(LARGE, "cpu").runner.target) == 2
     phone.khz = [3000, 2400, 2400, 2400, 1800, 1800]
-    assert phone.open(LARGE, "cpu").runner.target.threads == 6
+    assert threads_of(phone.open(LARGE, "cpu").runner.target) == 6
     phone.khz = [2400, 1800, 1800]
-    assert (phone.open(LARGE, "cpu").runner.target.threads, phone.raced) == (3, [])
+    assert (threads_of(phone.open(LARGE, "cpu").runner.target), phone.raced) == (3, [])
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize("pinning_gains", [True, False])
+def test_keeping_off_the_little_cores_is_a_tuned_choice(phone, two_axes, device, pinning_gains):
+    def mask(target):
+        return target.placement.resolve(
+            cpu.usable_cores(), affinity.for_gpu_host if target.on_gpu else affinity.for_workers
+        )[1]
+
+    phone.speed = lambda path: Speed(0.001, 0.01 if bool(mask(path)) == pinning_gains else 0.02)
+    for _ in range(2):
+        assert mask(phone.open(LARGE, device).runner.target) == ({0, 1, 2, 3} if pinning_gains else None)
 
 
 @pytest.mark.parametrize(("seconds", "chunk", "parts"), [(0.0005, 64, 1), (0.0015, 32, 1), (0.01, 32, 5)])
@@ -253,51 +258,8 @@ def test_a_damaged_or_unwritable_cache_is_harmless(phone, tmp_path, monkeypatch)
     assert phone.open(LARGE).info == info and phone.checked
     (tmp_path / "file").touch()
     monkeypatch.setattr(disk_cache, "_folder", lambda: tmp_path / "file" / "findings")
-    assert phone.open(LARGE).info == info
-    assert len(phone.raced) == 2  # the GPU against the CPU, and no search that the next start would repeat
-
-
-def leave_marker(monkeypatch, boot_after=None):
-    """As a kill does, or a reboot."""
-    with monkeypatch.context() as killed:
-        killed.setattr(disk_cache, "forget", lambda _: None)
-        with crash_sentinel.marked(group_targets(ADRENO, None)[0]):
-            pass
-    if boot_after:
-        boot = time.time() + boot_after
-        monkeypatch.setattr(crash_sentinel, "boot_time", lambda: boot)
-        later(monkeypatch, boot_after + 60)
-
-
-def test_a_driver_reboots_the_phone_only_once_until_tune(phone, monkeypatch, tmp_path, capsys):
-    leave_marker(monkeypatch, boot_after=40)
-    for _ in range(2):
-        assert phone.open().info.backend == "native" and not any(path.on_gpu for path in phone.checked)
-        assert "restarted" in phone.notices[0]
-    RandomFile("360M", layers=1, vocabulary=300).write(tmp_path / "small.gguf")
-    assert execute(["tune", str(tmp_path / "small.gguf"), "--json"]) == 0
-    assert "Adreno 740" in json.loads(capsys.readouterr().out)["choice"]["path"]
-    assert phone.open().info.gpu
-
-
-def test_a_kill_does_not_ban_the_gpu(phone, monkeypatch):
-    leave_marker(monkeypatch)
-    assert not crash_sentinel.rebooted(ADRENO)
-    leave_marker(monkeypatch, boot_after=disk_cache.DAY)
-    assert not crash_sentinel.rebooted(ADRENO)
-    leave_marker(monkeypatch, boot_after=disk_cache.DAY)  # a frozen phone may be restarted only hours later
-    assert crash_sentinel.rebooted(ADRENO)
-
-
-def test_ctrl_c_leaves_no_marker(phone, monkeypatch, tmp_path):
-    def interrupt(*_):
-        assert list(tmp_path.glob("findings/marker-*"))
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(IdleRunner, "allocate", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        phone.open()
-    assert not list(tmp_path.glob("findings/marker-*"))
+    assert not phone.open(LARGE).info.gpu and "cache is full or read-only" in phone.notices[0]
+    assert phone.open(LARGE, "gpu").info.gpu and len(phone.raced) == 1  # no search that the next start would repeat
 
 
 @pytest.mark.parametrize("device", ["auto", "gpu", "cpu", "numpy"])

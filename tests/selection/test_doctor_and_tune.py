@@ -14,10 +14,12 @@ from mobile_llm import disk_cache, models
 from mobile_llm.apps import diagnosis
 from mobile_llm.cli.main import execute
 from mobile_llm.device import driver
+from mobile_llm.device.affinity import Placement
 from mobile_llm.device.routes import Route
 from mobile_llm.models.shapes import RandomFile
 from mobile_llm.selection import budget
 from mobile_llm.selection.autotune import timing
+from mobile_llm.selection.effort import Effort
 from mobile_llm.selection.targets import cpu_targets
 
 WARM_START = """
@@ -38,13 +40,17 @@ def model(tmp_path):
 
 
 def test_doctor_reports_each_kernel_and_nothing_personal(model, monkeypatch, capsys):
-    lost = driver.Attempt(Route("file", f"{Path.home()}/lib/libOpenCL.so"), driver.NOTHING, "libfoo.so not found")
+    monkeypatch.setenv("COLUMNS", "200")
+    lost = driver.Attempt(
+        Route("file", f"{Path.home()}/lib/libOpenCL.so"), driver.NOTHING, "libfoo.so not found", driver.Failure.REFUSED
+    )
     monkeypatch.setattr(driver, "survey", lambda progress: [lost])
     monkeypatch.setattr(diagnosis, "memory_speeds", lambda _: [{"place": "the CPU", "read": 12.34e9}])
     assert execute(["doctor", model, "--device", "cpu"]) == 0
     text = capsys.readouterr().out
-    for part in ("file ~/lib/libOpenCL.so: libfoo.so not found", "ok     matvec_F16", "12.3 GB/s", lost.next_step):
+    for part in ("file ~/lib/libOpenCL.so: libfoo.so not found", "ok     matvec_F16", "12.3 GB/s"):
         assert part in text
+    assert lost.next_step in " ".join(text.split())
     assert execute(["doctor", model, "--device", "cpu", "--json"]) == 0
     raw = capsys.readouterr().out
     assert json.loads(raw)["checks"][0]["outcome"] == "passed"
@@ -77,7 +83,8 @@ def test_the_sample_is_a_true_share_of_the_model():
 def test_a_race_times_each_rival_beside_the_holder():
     need("clang")
     holder, graph = cpu_targets()[0], models.load(RandomFile("360M", layers=1, vocabulary=300)).graph
-    rivals = [replace(holder, threads=1), replace(holder, threads=3)]
-    heats = list(timing.race(holder, rivals, graph, "f16", 0, lambda: None))
-    assert [heat.target for heat in heats] == rivals[:1]  # the deadline has passed
-    assert min(*heats[0].speed, *heats[0].holder) > 0
+    sample, rival = timing.Sample(graph, "f16"), replace(holder, placement=Placement(1))
+    assert sample.build_key(holder) == sample.build_key(rival) != sample.build_key(cpu_targets()[-1])
+    sample.build(holder, Effort())
+    own, other = sample.race([holder, rival], Effort())
+    assert min(*own, *other) > 0

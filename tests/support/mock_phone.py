@@ -1,4 +1,4 @@
-"""A phone whose devices, verdicts and timings are what a test says. Its backends hold no weights and run nothing."""
+"""A phone whose devices, verdicts and timings are what a test says. Its executables hold no weights and run nothing."""
 
 from dataclasses import replace
 
@@ -8,11 +8,13 @@ from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
 from mobile_llm.models.shapes import RandomFile
-from mobile_llm.selection import open_executable
+from mobile_llm.selection import effort
 from mobile_llm.selection.autotune import timing
-from mobile_llm.selection.autotune.timing import Heat, Speed
+from mobile_llm.selection.autotune.timing import Speed
+from mobile_llm.selection.loader import Loader
+from mobile_llm.selection.request import Request
 from mobile_llm.selection.selftest import verdicts
-from mobile_llm.selection.selftest.verdicts import Verdict
+from mobile_llm.selection.selftest.verdicts import Outcome, Verdict
 from mobile_llm.selection.targets import Target
 
 ADRENO = Profile(
@@ -36,7 +38,7 @@ LARGE = models.load(RandomFile("360M", layers=2)).graph
 
 class IdleRunner:
     def __init__(self, target):
-        self.target, self.started = target, []
+        self.target, self.started, self.max_alloc = target, [], target.max_alloc
 
     def prepare(self, work):
         return [launch for launch, _ in work]
@@ -47,7 +49,7 @@ class IdleRunner:
     def build(self, *_):
         """As are all its other methods."""
 
-    allocate = write = copy = grow = wait = close = build
+    allocate = release = write = copy = grow = wait = close = build
 
 
 class MockPhone:
@@ -60,22 +62,50 @@ class MockPhone:
             4 << 30,
             True,
         )
-        self.verdict = lambda target: Verdict("passed")
+        self.verdict = lambda target: Verdict(Outcome.PASSED)
         self.speed = lambda target: Speed(0.001, 0.01) if target.on_gpu else Speed(0.004, 0.012)
-        self.checked, self.raced, self.notices, self.looked = [], [], [], 0
+        self.checked, self.built, self.raced, self.notices, self.looked = [], [], [], [], 0
+        self.loader = None
+        monkeypatch.setattr(effort, "QUIET_SECONDS", 0)
+        monkeypatch.setattr(effort, "LOOK_SECONDS", 0.002)
+        monkeypatch.setattr(driver, "will_search_again", lambda: False)
         monkeypatch.setattr(disk_cache, "_folder", lambda: folder)
         monkeypatch.setattr(driver, "find_devices", self._devices)
         monkeypatch.setattr(cpu, "usable_cores", lambda: [cpu.Core(*core) for core in enumerate(self.khz)])
         monkeypatch.setattr(ram, "available_bytes", lambda: self.available)
         monkeypatch.setattr(compilers, "find_clang", lambda: __file__ if self.clang else None)
         monkeypatch.setattr(verdicts, "check", self._check)
-        monkeypatch.setattr(timing, "race", self._race)
+        monkeypatch.setattr(timing.Sample, "race", self._race)
+        monkeypatch.setattr(timing.Sample, "build", lambda _, target, effort: self.built.append(target))
         monkeypatch.setattr(Target, "runner", lambda target: IdleRunner(target))
 
-    def open(self, graph=SMALL, device="auto", kernels=None, context=512, **options):
-        self.checked, self.raced, self.notices, self.looked = [], [], [], 0
-        settings = {"device": device, "kernels": kernels, "context": context, "kv": "f16"}
-        return open_executable(graph, **settings, **options, notify=self.notices.append)
+    def start(self, graph=SMALL, device="auto", kernels=None, context=512, *, may_work=lambda: False, **options):
+        """A start whose background gets nothing done, unless it `may_work`."""
+        self.close()
+        self.checked, self.built, self.raced, self.notices, self.looked = [], [], [], [], 0
+        request = Request(graph, device, kernels, context, "f16", **options)
+        self.loader = Loader(request, self.notices.append, may_work=may_work)
+        return self.loader.load_best()
+
+    def open(self, *arguments, **options):
+        """What a model runs on once it has been idle for long enough. Notices of the meantime are left out."""
+        executable = self.start(*arguments, **options, may_work=lambda: True)
+        if not self.loader.preparation:
+            return executable
+        self.loader.preparation.thread.join()
+        self.notices.clear()
+        self.loader = Loader(self.loader.request, self.notices.append, may_work=lambda: False)
+        executable = self.loader.load_best()
+        self.close()
+        return executable
+
+    def take_over(self, failed):
+        self.notices.clear()
+        return self.loader.replace(failed)
+
+    def close(self):
+        if self.loader:
+            self.loader.close()
 
     def _devices(self, progress=None):
         self.looked += 1
@@ -87,6 +117,6 @@ class MockPhone:
         self.checked.append(target)
         return self.verdict(target)
 
-    def _race(self, holder, rivals, *_):
-        self.raced += [holder, *rivals]
-        return [Heat(target, self.speed(target), self.speed(holder)) for target in rivals or [holder]]
+    def _race(self, targets, _):
+        self.raced += targets
+        return [self.speed(target) for target in targets]

@@ -72,13 +72,28 @@ class ScriptedExecutable(Executable):
         pass
 
 
+class FakeLoader:
+    """`load(failed)` gives the first executable, or the next after one that has failed."""
+
+    def __init__(self, load):
+        self.replace = load
+
+    def load(self, *_):
+        return self.replace(None)
+
+    def select(self, *_):
+        """It has no choice, and nothing better."""
+
+    compile = has_better = finish_tuning = close = select
+
+
 class ScriptedLLM(LLM):
     def __init__(self, path, replies, delay=0.0, **options):
         self.replies, self.delay = list(replies) or [""], delay
         self.prompts = []  # the text of each prompt that has been read
         super().__init__(path, **options)
 
-    def _opener(self, graph, **settings):
+    def _loader(self, request):
         refused = []
 
         def load(failed):
@@ -86,9 +101,9 @@ class ScriptedLLM(LLM):
             if failed and failed not in refused:
                 refused.append(failed)
                 raise MobileLLMError("Nothing can take over.")
-            return ScriptedExecutable(self.vocabulary, self.context, self._script_of, self.delay)
+            return ScriptedExecutable(request.graph.vocabulary, request.context, self._script_of, self.delay)
 
-        return load
+        return FakeLoader(load)
 
     def _script_of(self, sequence):
         generation = next((each for each in self.scheduler.generations[:] if each.state is sequence), None)

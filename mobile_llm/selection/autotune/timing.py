@@ -1,29 +1,34 @@
-"""Times targets against each other on the first layers of a stand-in, in a child process."""
+"""Times targets against each other on the first layers of a synthetic model, in a child process."""
 
 import contextlib
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from mobile_llm import disk_cache
 from mobile_llm.compiler.batch import Batch, Extension
+from mobile_llm.compiler.program import Program, kernels_of
 from mobile_llm.device import child, ram
-from mobile_llm.errors import DeviceError
+from mobile_llm.device.clock import running_time
 from mobile_llm.graph import Graph, KVType, Op
+from mobile_llm.kernels.source import Kernel
 from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.selection import budget, crash_sentinel
+from mobile_llm.selection.effort import Effort
 from mobile_llm.selection.selftest import verdicts
 from mobile_llm.selection.synthetic import parcel, synthetic_model
 from mobile_llm.selection.targets import Target
 
+Result = TypeVar("Result")
+
 SAMPLE_BYTES = 160 << 20  # of weights; several times a phone's caches
 CONTEXT = 512
 DECODED = 4  # tokens in a round
-FEWEST_ROUNDS, HEAT_SECONDS = 3, 0.5
+FEWEST_ROUNDS, SECONDS_EACH = 3, 0.5
 PROMPT_TOKENS, REPLY_TOKENS = 200, 200  # of a typical turn; earlier turns are in the cache
 
 
@@ -39,36 +44,40 @@ class Speed(NamedTuple):
         return PROMPT_TOKENS * self.prefill + REPLY_TOKENS * self.decode
 
 
-class Heat(NamedTuple):
-    """Two targets timed in alternation, so that heat and other apps weigh on both alike."""
+class Sample:
+    """A part of a model, to time targets on. The methods that start a child raise ChildFailed."""
 
-    target: Target
-    speed: Speed
-    holder: Speed
+    def __init__(self, graph: Graph, kv: KVType) -> None:
+        (self.graph, self.share), self.kv = sample(graph), kv
+        self._programs: dict[Target, Program] = {}
 
+    def build_key(self, target: Target) -> str:
+        """The same for targets whose kernels have the same source."""
+        sources = target.sources(kernels_of(self._program(target).launches))
+        return disk_cache.key_of("built", target.compiler(), sorted(sources))
 
-def race(
-    holder: Target, rivals: list[Target], graph: Graph, kv: KVType, deadline: float, tick: Callable[[], None]
-) -> Iterator[Heat]:
-    """Each rival that runs against the holder; but for the first, none starts after the deadline (monotonic).
+    def decode_kernels(self, target: Target) -> list[tuple[Kernel, object]]:
+        bucket = self._program(target).buckets[1]
+        return [(launch.kernel, launch.images) for launch in (*bucket.body, *bucket.head)]
 
-    With no rivals, the holder alone. The heats that were finished come before any ChildFailed.
-    """
-    heats: list[Heat] = []
+    def build(self, target: Target, effort: Effort) -> None:
+        """Into the cache."""
+        self._run(_build, [target], effort, effort.niceness)
 
-    def hear(heat: Heat | None) -> None:
-        heats.extend([heat] if heat else [])
-        tick()
+    def race(self, targets: list[Target], effort: Effort) -> list[Speed]:
+        """They are timed in alternation, so that heat and other apps weigh on all alike."""
+        return self._run(_race, targets, effort, 0)
 
-    targets, (sampled, share) = [holder, *rivals], sample(graph)
-    limit = verdicts.KERNEL_SECONDS if all(target.on_gpu for target in targets) else verdicts.PROGRAM_SECONDS
-    try:
-        with crash_sentinel.marked(max(targets, key=lambda target: target.on_gpu)):
-            child.run(_race, targets, parcel(sampled), share, kv, deadline, limit=limit, on_report=hear)
-    except child.ChildFailed:
-        yield from heats
-        raise
-    yield from heats
+    def _run(self, function: Callable[..., Result], targets: list[Target], effort: Effort, niceness: int) -> Result:
+        limit = max(map(verdicts.silence_allowed, targets))
+        arguments = targets, parcel(self.graph), self.share, self.kv
+        with crash_sentinel.armed(max(targets, key=lambda target: target.on_gpu)):
+            return child.run(function, *arguments, limit=limit, on_wait=effort.look, niceness=niceness)
+
+    def _program(self, target: Target) -> Program:
+        if (key := target.unplaced) not in self._programs:
+            self._programs[key] = key.compile(self.graph, CONTEXT, self.kv)
+        return self._programs[key]
 
 
 def sample(graph: Graph) -> tuple[Graph, float]:
@@ -78,21 +87,22 @@ def sample(graph: Graph) -> tuple[Graph, float]:
         stream.add(op)
         op = op.residual
     sums = list(itertools.accumulate(budget.bytes_of(op.matrices) for op in body))
-    wanted = sums[-1] * min(SAMPLE_BYTES, ram.available_bytes() // 4) / budget.bytes_of(graph.matrices)
+    wanted = sums[-1] * min(SAMPLE_BYTES, ram.obtainable_bytes() // 4) / budget.bytes_of(graph.matrices)
     ends = ((op, done) for op, done in zip(body, sums, strict=True) if op in stream and done >= wanted)
     last, done = next(ends, (None, sums[-1]))
     return synthetic_model(graph, max(1, graph.vocabulary * done // sums[-1]), last=last), done / sums[-1]
 
 
-def _race(targets: list[Target], parcel: tuple[list[Op], Graph], share: float, kv: KVType, deadline: float) -> None:
-    with contextlib.closing(_open(targets[0], parcel[1], kv)) as holder:
-        if not targets[1:]:
-            child.report(Heat(targets[0], *_alternate([holder], share) * 2))
-        for target in targets[1:]:
-            with contextlib.suppress(DeviceError), contextlib.closing(_open(target, parcel[1], kv)) as rival:
-                child.report(Heat(target, *_alternate([rival, holder], share)))
-            if time.monotonic() > deadline:
-                return
+def _build(targets: list[Target], parcel: tuple[list[Op], Graph], share: float, kv: KVType) -> None:
+    for target in targets:
+        with contextlib.closing(target.runner()) as runner:
+            runner.build(target.compile(parcel[1], CONTEXT, kv).launches, lambda *_: child.report(None))
+
+
+def _race(targets: list[Target], parcel: tuple[list[Op], Graph], share: float, kv: KVType) -> list[Speed]:
+    with contextlib.ExitStack() as opened:
+        executables = [opened.enter_context(contextlib.closing(_open(target, parcel[1], kv))) for target in targets]
+        return _alternate(executables, share)
 
 
 def _open(target: Target, graph: Graph, kv: KVType) -> KernelExecutable:
@@ -112,8 +122,8 @@ def _repeated(content: Callable[[], Iterable[np.ndarray]], nbytes: int) -> Itera
 def _alternate(executables: list[KernelExecutable], share: float) -> list[Speed]:
     """The first round, which pays for cold pages and a slow clock, is no threat to a best-of."""
     rounds: list[list[tuple[float, float]]] = []
-    end = time.monotonic() + HEAT_SECONDS * len(executables)
-    while len(rounds) < FEWEST_ROUNDS or time.monotonic() < end:
+    end = running_time() + SECONDS_EACH * len(executables)
+    while len(rounds) < FEWEST_ROUNDS or running_time() < end:
         rounds.append([_round(executable) for executable in executables])
     speeds = []
     for own in zip(*rounds, strict=True):
@@ -124,9 +134,9 @@ def _alternate(executables: list[KernelExecutable], share: float) -> list[Speed]
 
 def _round(executable: KernelExecutable) -> tuple[float, float]:
     def seconds(tokens: int) -> float:
-        began = time.perf_counter()
+        began = running_time()
         executable.run(Batch([Extension(sequence, [0] * tokens, 1)], prefill=tokens > 1), cache).wait()
-        return (time.perf_counter() - began) / tokens
+        return (running_time() - began) / tokens
 
     child.report(None)
     cache = executable.new_cache()

@@ -1,195 +1,215 @@
-"""The search for a faster target than the default, within a budget of time. Each result is remembered."""
+"""The search for a faster target than the default: one axis at a time, and remembered after each timing."""
 
+import json
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import dropwhile
 from typing import Any
 
 from mobile_llm import disk_cache
-from mobile_llm.device import child
+from mobile_llm.device import affinity, child
 from mobile_llm.device import cpu as processor
+from mobile_llm.device.affinity import Placement
 from mobile_llm.graph import Graph, KVType
 from mobile_llm.kernels import families
-from mobile_llm.kernels.gpu import GPUConfig
-from mobile_llm.runtime.runner import Progress
+from mobile_llm.kernels.gpu import Axis, Change, GPUConfig
 from mobile_llm.selection import budget
 from mobile_llm.selection.autotune import timing
-from mobile_llm.selection.autotune.timing import Heat, Speed
-from mobile_llm.selection.targets import Target, group_targets, thread_counts
+from mobile_llm.selection.autotune.timing import Speed
+from mobile_llm.selection.effort import Effort, Postponed, Priority
+from mobile_llm.selection.selftest import verdicts
+from mobile_llm.selection.targets import PLACEMENT, Target, group_targets
 
-FIRST_SECONDS = 30
 MARGIN = 1.04  # by which a rival must beat the holder, twice
-NOISY = 1.3  # a spread beyond which a result is kept for only a week
+NOISY = 1.3  # a spread of the timings beyond which a result is doubtful
+DOUBTFUL, SURE = disk_cache.WEEK, 26 * disk_cache.WEEK  # the seconds for which a result holds
+FORM = "form"  # in a change: the index of another of the family's configs
 LABEL = "Tuning"
 
 
+@dataclass
+class Search:
+    settings: Change = field(default_factory=dict)  # of the best so far
+    done: dict[str, float] = field(default_factory=dict)  # for each axis, the time at which its result expires
+    gains: dict[str, float] = field(default_factory=dict)  # for each change on the axis under way
+    axis: str = ""  # that one
+    doubtful: bool = False  # some timing on it was noisy, or failed
+    chip: list[int] = field(default_factory=list)  # the cores that the placement was chosen among
+
+
 class Tuner:
-    """`sound(target)` runs the self-check. With `seconds`, it searches further, and heeds no earlier result."""
+    """`sound(target)` runs the self-check. A `thorough` one searches further, and heeds no earlier result."""
 
     def __init__(
-        self,
-        graph: Graph,
-        kv: KVType,
-        sound: Callable[[Target], bool],
-        progress: Progress,
-        seconds: float | None = None,
+        self, graph: Graph, kv: KVType, sound: Callable[[Target], bool], effort: Effort, *, thorough: bool = False
     ) -> None:
-        self.graph, self.kv, self.sound, self.progress = graph, kv, sound, progress
-        self.thorough, self.seconds = seconds is not None, seconds or FIRST_SECONDS
-        self.settled = True  # nothing has happened that the next start should try again
-        self._began: float | None = None
-        self._lifetime: float | None = None  # of the result that is being found
-        self._found: dict[str, Any] = {}
+        self.graph, self.kv, self.sound, self.effort, self.thorough = graph, kv, sound, effort, thorough
+        self.pending = False  # some work was postponed
+        self._known: dict[str, Any] = {}  # so that nothing is done twice where the cache cannot be written
 
-    def cpu(self, target: Target) -> Target:
-        """The number of threads."""
-        speeds = [core.top_khz for core in processor.usable_cores()]
+    def tuned(self, default: Target, *, search: bool = True) -> Target:
+        """The best that is known, after as much of the search as the effort allows."""
+        key = self._key("tuning", default)
+        state = Search(**self._load(key) or {})
+        state.done = {axis: until for axis, until in state.done.items() if 0 < until - time.time() <= SURE}
+        if not Placement(chip=tuple(state.chip)).covers(processor.usable_cores()):
+            state.done.pop(PLACEMENT, None)
+            state.settings.pop(PLACEMENT, None)
+        try:
+            while search:
+                before = state.settings
+                self._search(default, state, lambda: self._save(key, asdict(state)))
+                if search := self.thorough and state.settings != before:  # another round, while any gains
+                    state.done = {FORM: time.time() + SURE}
+        except Postponed:
+            self.pending = True
+        try:
+            best = _changed(default, state.settings)
+            return best if self.sound(best) else default
+        except Postponed:
+            self.pending = True
+            return default
 
-        def search() -> dict[str, Any]:
-            if not self.seconds:
-                return {"cores": speeds, "threads": target.threads}
-            best = self._winner(target, [replace(target, threads=count) for count in thread_counts()[1:]], _turn)
-            return {"cores": speeds, "threads": best.threads}
+    def speeds(
+        self, defaults: list[Target], tuned: list[Target] | None, priority: Priority
+    ) -> dict[Target, Speed] | None:
+        """Of one target, or of two side by side. None if not timed yet; empty if the timing failed.
 
-        def covers(found: dict[str, Any]) -> bool:
-            """Android takes cores from an app in the background; timing without them says nothing of them."""
-            return all(speeds.count(speed) <= found["cores"].count(speed) for speed in speeds)
+        The latest figures stand for any tuning of the same defaults. They are taken again for `tuned` once its search
+        has ended.
+        """
+        key, cores, targets = self._key("speeds", *defaults), len(processor.usable_cores()), tuned or defaults
+        known, subject = self._load(key), disk_cache.key_of("targets", targets)
+        outdated = known and tuned and known["of"] != subject
+        if not known or known["cores"] < cores or (outdated and (self.effort.concludes or not self.pending)):
+            try:
+                speeds = self._race(targets, priority)
+            except Postponed:
+                self.pending = True
+            else:
+                sure = speeds and all(speed.spread <= NOISY for speed in speeds)
+                self._save(key, known := {"of": subject, "cores": cores, "speeds": speeds}, SURE if sure else DOUBTFUL)
+        return known and {target: Speed(*speed) for target, speed in zip(targets, known["speeds"], strict=False)}
 
-        found = self._remembered(["cpu", target.config.dot], search, covers, needs_cache=True)
-        slowest = found["cores"][found["threads"] - 1]
-        threads = min(found["threads"], sum(speed >= slowest for speed in speeds))
-        return replace(target, threads=threads if threads >= min(2, found["threads"]) else thread_counts()[0])
+    def _search(self, default: Target, state: Search, save: Callable[[], None]) -> None:
+        try:
+            while axes := self._axes_left(default, state):
+                self.effort.progress(LABEL, len(state.done), len(state.done) + len(axes))
+                holder = _changed(default, state.settings)
+                rivals = {name: [_changed(default, state.settings | c) for c in axis] for name, axis in axes.items()}
+                if state.axis not in axes:
+                    self._build(holder, Priority.TUNING)  # so that those with the same kernels count as built
+                    state.axis = max(axes, key=lambda name: all(map(self._is_built, rivals[name])))
+                    state.gains, state.doubtful = {}, False
+                contest = dict(zip(map(json.dumps, axes[state.axis]), rivals[state.axis], strict=True))
+                state.settings = state.settings | self._winner(holder, contest, state, save)
+                if state.axis == PLACEMENT:
+                    state.chip = [core.top_khz for core in processor.usable_cores()]
+                state.done[state.axis], state.axis = time.time() + (DOUBTFUL if state.doubtful else SURE), ""
+                save()
+        finally:
+            self.effort.progress(LABEL, 1, 1)
 
-    def gpu(self, target: Target) -> Target:
-        """One axis at a time; when thorough, first the form of the dot product, then rounds while any gains."""
-        assert isinstance(target.config, GPUConfig) and target.profile
-        family = [
-            other.narrowed(target.config.most_lanes) for other in group_targets(target.profile, target.config.family)
-        ]
-        forms = {other.config.dot: other for other in dropwhile(lambda other: other.label != target.label, family)}
-        forms[target.config.dot] = target
-
-        def search() -> dict[str, Any]:
-            changes: dict[str, Any] = {}
-            best, gained = self._winner(target, list(forms.values())[1:] if self.thorough else [], _turn), True
-            while gained:
-                gained, done = False, set[frozenset[str]]()
-                while self._in_time() and (axis := self._next_axis(best, done)):
-                    rivals = {best.changed(change): change for change in axis}
-                    only_prefill = all(name.startswith("prefill") for change in axis for name in change)
-                    winner = self._winner(best, list(rivals), _prefill if only_prefill else _turn)
-                    if winner != best:
-                        best, changes, gained = winner, changes | rivals[winner], self.thorough
-            return {"dot": best.config.dot, "changes": changes}
-
-        found = self._remembered(["gpu", *_name(target)], search, needs_cache=True)
-        tuned = forms.get(found["dot"], target).changed(found["changes"])
-        return tuned if self.sound(tuned) else target
-
-    def will_tune(self, gpu: Target) -> bool:
-        """Whether a search was asked for, or its result is at hand."""
-        return self.thorough or bool(disk_cache.load(self._key(["gpu", *_name(gpu)])))
-
-    def speeds(self, target: Target, rival: Target | None = None) -> tuple[Speed, Speed] | None:
-        """Of the two side by side, or of one alone, twice. None if they could not be timed."""
-        cores = [core.top_khz for core in processor.usable_cores()]
-
-        def measure() -> dict[str, Any]:
-            heats = self._race(target, [rival] if rival else [])
-            self.settled &= bool(heats or self._lifetime)
-            return {"cores": len(cores), "speeds": [(heat.holder, heat.speed) for heat in heats]}
-
-        parts = ["speeds", *_name(target), *(_name(rival) if rival else ())]
-        found = self._remembered(parts, measure, lambda found: not rival or found["cores"] >= len(cores))
-        return next(((Speed(*own), Speed(*other)) for own, other in found["speeds"]), None)
-
-    def finish(self) -> None:
-        if self._began is not None:
-            self.progress(LABEL, 1, 1)
-
-    def _next_axis(self, target: Target, done: set[frozenset[str]]) -> list[dict[str, Any]] | None:
-        """The axes are asked for anew each time, since they leave out the holder's own values."""
-        assert isinstance(target.config, GPUConfig) and target.profile
-        for axis in families.alternatives(target.config, target.profile, self.thorough):
-            if (names := frozenset(name for change in axis for name in change)) not in done:
-                done.add(names)
-                return axis
-        return None
-
-    def _winner(self, holder: Target, rivals: list[Target], cost: Callable[[Speed], float]) -> Target:
+    def _winner(self, holder: Target, rivals: dict[str, Target], state: Search, save: Callable[[], None]) -> Change:
         """A rival must be clearly faster, pass the self-check, and be clearly faster again."""
 
-        def gain(heat: Heat) -> float:
+        def gain(rival: Target) -> float:
             """Less the noise of the timings."""
-            return cost(heat.holder) / cost(heat.speed) / max(heat.holder.spread, heat.speed.spread)
+            speeds = self._race([holder, rival], Priority.TUNING)
+            noise = max((speed.spread for speed in speeds), default=2 * NOISY)
+            state.doubtful |= noise > NOISY
+            if not speeds:
+                return 0
+            own, other = speeds
+            return (own.prefill / other.prefill if self._decode_alike(holder, rival) else own.turn / other.turn) / noise
 
-        for heat in sorted(self._race(holder, rivals) if rivals else [], key=gain, reverse=True):
-            if gain(heat) > MARGIN and self.sound(heat.target):
-                again = self._race(holder, [heat.target])
-                return heat.target if again and gain(again[0]) > MARGIN else holder
-        return holder
+        for change, rival in rivals.items():
+            if change not in state.gains:
+                state.gains[change] = gain(rival)
+                save()
+        for change in sorted(rivals, key=state.gains.__getitem__, reverse=True):
+            if state.gains[change] > MARGIN and self.sound(rivals[change]):
+                return json.loads(change) if gain(rivals[change]) > MARGIN else {}
+        return {}
 
-    def _race(self, holder: Target, rivals: list[Target]) -> list[Heat]:
-        heats = []
-        self._tick()
+    def _axes_left(self, default: Target, state: Search) -> dict[str, Axis]:
+        """By the fields that they change. They are asked for anew each time, as they leave out the holder's values."""
+        holder, cores = _changed(default, state.settings), processor.usable_cores()
+        candidates = affinity.for_gpu_host if holder.profile else affinity.for_workers
+        own = holder.placement.resolve(cores, candidates)
+        axes = [[{PLACEMENT: asdict(each)} for each in candidates(cores) if each.resolve(cores, candidates) != own]]
+        if isinstance(holder.config, GPUConfig) and holder.profile:
+            axes += families.alternatives(holder.config, holder.profile, self.thorough)
+        if self.thorough and holder.profile and FORM not in state.done and len(forms := _forms(default)) > 1:
+            return {FORM: [{FORM: index} for index in range(1, len(forms))]}
+        named = {" ".join(sorted({name for change in axis for name in change})): axis for axis in axes if axis}
+        return {name: axis for name, axis in named.items() if name not in state.done}
+
+    def _race(self, targets: list[Target], priority: Priority) -> list[Speed]:
+        """Nothing if they crash, hang or refuse. Postponed if they are killed."""
         try:
-            for heat in timing.race(holder, rivals, self.graph, self.kv, self._deadline(), self._tick):
-                heats.append(heat)
-                if max(heat.speed.spread, heat.holder.spread) > NOISY:
-                    self._lifetime = self._lifetime or 7 * disk_cache.DAY
-        except (child.ChildHung, child.ChildCrashed) as failure:
-            self._lifetime = disk_cache.DAY if "SIGKILL" in str(failure) else 7 * disk_cache.DAY
-        except child.ChildFailed:
-            self.settled = False
-        return heats
+            if all(self._build(target, priority) for target in targets):
+                return self.effort.time(priority, lambda: self._sample.race(targets, self.effort))
+        except child.ChildFailed as failure:
+            _postpone_if_interrupted(failure)
+        return []
 
-    def _remembered(
-        self,
-        parts: list[Any],
-        find: Callable[[], dict[str, Any]],
-        holds: Callable[[dict[str, Any]], bool] = lambda _: True,
-        *,
-        needs_cache: bool = False,
-    ) -> dict[str, Any]:
-        """If it `needs_cache`, the search is too long to repeat at each start, and gets no time without one."""
-        key = self._key(parts)
-        found = self._found.get(key) or (None if self.thorough else disk_cache.load(key))
-        if not (found and holds(found)):
-            if needs_cache and not disk_cache.can_save():
-                self.seconds = 0
-            self._lifetime = None
-            found = find()
-            if self.settled:
-                disk_cache.save(key, found, self._lifetime)
-        self._found[key] = found
-        return found
+    def _build(self, target: Target, priority: Priority) -> bool:
+        """Apart from the timing, since this may take minutes and can be done beside a reply."""
+        key = self._sample.build_key(target)
+        if (built := self._load(key)) is None:
+            try:
+                self.effort.build(priority, lambda: self._sample.build(target, self.effort))
+                self._save(key, built := True)
+            except child.ChildFailed as failure:
+                _postpone_if_interrupted(failure)
+                self._save(key, built := False, DOUBTFUL)
+        return built
 
-    def _key(self, parts: list[Any]) -> str:
-        return disk_cache.key_of("tuning", budget.shapes_of(self.graph), self.kv, *parts)
+    def _is_built(self, target: Target) -> bool:
+        return self._load(self._sample.build_key(target)) is not None
 
-    def _deadline(self) -> float:
-        if self._began is None:
-            self._began = time.monotonic()
-        return self._began + self.seconds
+    def _decode_alike(self, holder: Target, rival: Target) -> bool:
+        """Whether they differ in the prefill kernels alone, so that the noise of decoding may be left out."""
+        if self._sample.build_key(holder) == self._sample.build_key(rival):
+            return False
+        return self._sample.decode_kernels(holder) == self._sample.decode_kernels(rival)
 
-    def _in_time(self) -> bool:
-        return self._deadline() > time.monotonic() and self.settled
+    @cached_property
+    def _sample(self) -> timing.Sample:
+        return timing.Sample(self.graph, self.kv)
 
-    def _tick(self) -> None:
-        total = max(1, round(self.seconds))
-        self.progress(LABEL, min(total - 1, max(0, int(total - self._deadline() + time.monotonic()))), total)
+    def _key(self, kind: str, *targets: Target) -> str:
+        names = [(target.profile and target.profile.key, target.config) for target in targets]
+        return disk_cache.key_of(kind, budget.shapes_of(self.graph), self.kv, names)
 
+    def _load(self, key: str) -> Any:
+        """A thorough search heeds only what it found itself, and that kernels have been built."""
+        if key in self._known:
+            return self._known[key]
+        saved = disk_cache.load(key)
+        return None if self.thorough and saved is not True else saved
 
-def _name(target: Target) -> list[Any]:
-    """Without the threads, which follow the cores that a start happens to have."""
-    config = target.config
-    return [target.profile and target.profile.key, config if isinstance(config, GPUConfig) else config.dot]
+    def _save(self, key: str, value: object, lifetime: float | None = None) -> None:
+        self._known[key] = value
+        disk_cache.save(key, value, lifetime)
 
 
-def _turn(speed: Speed) -> float:
-    return speed.turn
+def _forms(default: Target) -> list[Target]:
+    """The default, then the family's configs that come after it."""
+    assert isinstance(default.config, GPUConfig) and default.profile
+    family = group_targets(default.profile, default.config.family)
+    later = list(dropwhile(lambda other: other.label != default.label, family))[1:]
+    return [default, *(other.narrowed(default.config.most_lanes) for other in later)]
 
 
-def _prefill(speed: Speed) -> float:
-    return speed.prefill
+def _changed(default: Target, settings: Change) -> Target:
+    form = _forms(default)[settings[FORM]] if FORM in settings else default
+    return form.changed({name: value for name, value in settings.items() if name != FORM})
+
+
+def _postpone_if_interrupted(failure: child.ChildFailed) -> None:
+    if verdicts.interrupted(failure):
+        raise Postponed from failure

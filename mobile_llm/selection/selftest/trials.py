@@ -8,7 +8,7 @@ from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Graph, KVType, Op
 from mobile_llm.kernels.abi import PAGE
 from mobile_llm.kernels.config import KernelConfig, round_up
-from mobile_llm.selection.selftest.verdicts import shape_of
+from mobile_llm.selection.selftest.shapes import shape_of
 from mobile_llm.selection.synthetic import WINDOW, synthetic_model
 from mobile_llm.selection.targets import Target
 

@@ -1,0 +1,50 @@
+"""From a model's name to something that runs."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mobile_llm import models
+from mobile_llm.engine import supported
+from mobile_llm.runtime.executable import Executable
+from mobile_llm.runtime.runner import Progress
+from mobile_llm.selection.loader import Loader
+from mobile_llm.selection.request import Request
+from mobile_llm.weights.gguf_file import GGUFFile
+
+DEFAULT_CONTEXT = 4096
+
+
+class Loaded(NamedTuple):
+    file: GGUFFile
+    model: models.Model
+    loader: Loader
+    executable: Executable
+
+
+def load_model(
+    source: str | os.PathLike[str] | GGUFFile,
+    context: int | None,
+    settings: dict[str, Any],
+    make_loader: Callable[[Request], Loader],
+    progress: Progress,
+    opened: contextlib.ExitStack,
+) -> Loaded:
+    """`settings` are the other fields of a Request. The file and the loader are closed with `opened`."""
+    file = source if isinstance(source, GGUFFile) else GGUFFile(supported.fetch(source, progress))
+    supported.check(opened.enter_context(file))
+
+    model = models.load(file, context)  # its graph
+
+    loader = make_loader(Request(model.graph, context=context or default_context(model), **settings))
+    opened.callback(loader.close)
+    while True:
+        choice = loader.select()
+        program = loader.compile(choice)
+        if executable := loader.load(choice, program):
+            return Loaded(file, model, loader, executable)
+
+
+def default_context(model: models.Model) -> int:
+    return min(DEFAULT_CONTEXT, model.short_context)
