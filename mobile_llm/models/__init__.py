@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Graph
-from mobile_llm.models import architectures, rope
-from mobile_llm.models.source import ANOTHER_FILE, ANOTHER_MODEL, Source
+from mobile_llm.models import architectures, arithmetic_keys, rope
+from mobile_llm.models.source import ANOTHER_MODEL, Source
 from mobile_llm.weights.gguf_file import GGUFFile
 
 ARCHITECTURES = tuple(module.name for module in pkgutil.iter_modules(architectures.__path__))
+MIXTURES = ("gemma4", "granitemoe", "lfm2moe", "qwen35moe", "qwen3moe")
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,14 @@ def architecture_of(file: GGUFFile) -> str:
             f"{file.path} has the architecture {name[:80]!r}, which is not supported.\n"
             f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
         )
-    if file.get(f"{name}.expert_count", int, 0):
-        raise MobileLLMError(f"{file.path} is a mixture of experts, which is not supported. Use a dense model.")
+    if file.get(f"{name}.expert_count", int, 0) and name not in MIXTURES:
+        raise MobileLLMError(
+            f"{file.path} is a mixture of experts of the architecture {name}, which is not supported.\n"
+            f"Use a dense model, or a mixture of one of these: {', '.join(MIXTURES)}."
+        )
     if not file.get(f"{name}.attention.causal", bool, True):
         raise MobileLLMError(f"{file.path} is an encoder, which cannot generate text. {ANOTHER_MODEL}")
-    if "prism.hadamard.version" in file.metadata:
-        raise MobileLLMError(f"{file.path} has Hadamard-rotated weights, which are not supported. {ANOTHER_FILE}")
+    arithmetic_keys.refuse_rotated(file)
     return name
 
 
@@ -44,4 +47,5 @@ def load(file: GGUFFile, context: int | None = None) -> Model:
     source = Source(file, name, context)
     graph = importlib.import_module(f"{architectures.__name__}.{name}").build(source)
     source.check_all_used()
+    arithmetic_keys.refuse_unread(source, graph)
     return Model(graph, name, source.trained_context, rope.short_context(source))

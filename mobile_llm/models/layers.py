@@ -21,6 +21,8 @@ from mobile_llm.compiler.ops import (
 from mobile_llm.graph import Floats, Graph, Op
 from mobile_llm.models.source import Block, Source, Tensors
 
+Layer = Callable[[Block, Op], Op]
+
 
 def embed(model: Source, scale: float = 1.0) -> Embed:
     return Embed(model.tensor("token_embd.weight", None, model.width), scale)
@@ -84,6 +86,16 @@ def attention(
     return linear(block, heads, {"attn_output": x.width})
 
 
+def head_gated_attention(block: Block, x: Op, rope: Rope, window: int | None, **fields: Any) -> Op:
+    """Attention with a sigmoid gate for each head, which is projected together with the queries."""
+    rows, gates = qkv_rows(block), {"attn_gate": block.heads}
+    weights = *project_qkv(block, x, rows).weights, *linear(block, x, gates).weights
+    stacked = fused_or_apart(block, "attn_qkv", rows) if block.has("attn_qkv.bias") else rows
+    q, k, v, gate = Matmul(x, weights, biases(block, stacked | gates)).split(*rows.values(), block.heads)
+    heads = Attention(q, k, v, Cache(block.kv_heads, block.head_size, window), block.head_size**-0.5, rope, **fields)
+    return linear(block, Gate(heads, gate, "sigmoid"), {"attn_output": x.width})
+
+
 def feed_forward(block: Block, x: Op, activation: Activation = "silu") -> Op:
     hidden = block.hidden
     stacked = block.tensor("ffn_up.weight", None, x.width).rows == 2 * hidden and not block.has("ffn_gate.weight")
@@ -108,12 +120,17 @@ def output(model: Source, embedding: Embed, hidden: Op, *, scale: float = 1.0, s
 
 
 def decoder(
-    model: Source, attend: Callable[[Block, Op], Op], *, ffn_norm: str = "ffn_norm", output_norm: str = "output_norm"
+    model: Source,
+    attend: Layer,
+    feed: Layer = feed_forward,
+    *,
+    ffn_norm: str = "ffn_norm",
+    output_norm: str = "output_norm",
 ) -> Graph:
-    """Llama's stack of layers around any attention."""
+    """Llama's stack of layers around any attention and feed-forward."""
     x: Op
     x = embedding = embed(model)
     for block in model.blocks:
         x = Add(x, attend(block, norm(block, "attn_norm", x)))
-        x = Add(x, feed_forward(block, norm(block, ffn_norm, x)))
+        x = Add(x, feed(block, norm(block, ffn_norm, x)))
     return output(model, embedding, norm(model, output_norm, x))

@@ -26,22 +26,28 @@ def short_context(model: Source) -> int:
     return model.trained_context
 
 
-def base_frequencies(model: Source, suffix: str, head_size: int) -> tuple[NDArray[np.float64], float]:
-    key = f"rope.dimension_count{suffix}"
+def base_frequencies(model: Source, key: str, base_key: str, head_size: int) -> tuple[NDArray[np.float64], float]:
+    """`key` gives the number of values that turn."""
     turned = model.count(key, head_size, least=2, most=head_size)
     if turned % 2:
         raise model.absurd(key, turned, "even")
-    base = model.number(f"rope.freq_base{suffix}", DEFAULT_BASE, least=LEAST_BASE)
+    base = model.number(base_key, DEFAULT_BASE, least=LEAST_BASE)
     return base ** (-np.arange(0, turned, 2) / turned), base
 
 
 def local_rope(model: Source, head_size: int) -> Rope:
-    """For Gemma's sliding-window layers, which have a base of their own and are never stretched."""
-    return Rope(base_frequencies(model, "_swa", head_size)[0].astype(np.float32), neox=True)
+    """For sliding-window layers that have a base of their own and are never stretched."""
+    frequencies, _ = base_frequencies(model, "rope.dimension_count_swa", "rope.freq_base_swa", head_size)
+    return Rope(frequencies.astype(np.float32), neox=True)
 
 
-def read_rope(model: Source, *, neox: bool) -> Rope:
-    frequencies, base = base_frequencies(model, "", model.head_size)
+def read_rope(model: Source, *, neox: bool, suffix: str = "") -> Rope:
+    """Keys with the suffix take the place of the plain ones, where the file has them."""
+    key, base_key = (
+        key + suffix if f"{model.architecture}.{key}{suffix}" in model.file.metadata else key
+        for key in ("rope.dimension_count", "rope.freq_base")
+    )
+    frequencies, base = base_frequencies(model, key, base_key, model.head_size)
     pairs = len(frequencies)
     scaling = model.get("rope.scaling.type", str, "linear")
     if scaling not in SCALINGS:
@@ -88,5 +94,9 @@ def yarn_ramp(model: Source, pairs: int, base: float) -> NDArray[np.float64]:
 
 
 def yarn_magnitude(model: Source, factor: float) -> float:
+    """Converters write two things under one key: transformers' whole magnitude, and vLLM's factor that lessens it."""
+    given = model.number("rope.scaling.yarn_attn_factor", 0.0, most=100.0)
+    if given >= 1:
+        return given
     growth = 0.1 * math.log(max(factor, 1.0))
-    return (1 + growth) / (1 + growth * model.number("rope.scaling.yarn_log_multiplier", 0.0))
+    return (given or 1.0) * (1 + growth) / (1 + growth * model.number("rope.scaling.yarn_log_multiplier", 0.0))

@@ -66,6 +66,7 @@ class Source(Tensors):
     def __init__(self, file: GGUFFile, architecture: str, context: int | None) -> None:
         super().__init__(file, "", dict(file.tensors), 0.0)
         self.architecture, self.context = architecture, context
+        self.keys_read: set[str] = set()
         self.eps = self.number("attention.layer_norm_rms_epsilon", most=1.0)
         self.trained_context = self.count("context_length", most=MAX_POSITION)
         self.width = self.count("embedding_length")
@@ -76,13 +77,14 @@ class Source(Tensors):
 
         heads = self.per_layer("attention.head_count")
         kv_heads = self.per_layer("attention.head_count_kv", heads)
-        hidden = self.per_layer("feed_forward_length")
+        hidden = self.per_layer("feed_forward_length", 0 if self.get("expert_count", int, 0) else ...)
         self.head_size = self.head_length("", self.width // max(*heads, 1))
         self.blocks = [
             Block(self, index, *sizes) for index, sizes in enumerate(zip(heads, kv_heads, hidden, strict=True))
         ]
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
+        self.keys_read.add(key)
         return self.file.get(f"{self.architecture}.{key}", kind, default)
 
     def absurd(self, key: str, value: object, rule: str) -> MobileLLMError:

@@ -44,7 +44,7 @@ class Tensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
-    def take(self, rows: slice | NDArray[np.intp]) -> "Tensor":
+    def take(self, rows: slice | range | NDArray[np.intp]) -> "Tensor":
         """Some of the rows, as a matrix of their own. Nothing is read."""
         chosen = (np.arange(self.rows) if self.stored_rows is None else self.stored_rows)[rows]
         return replace(self, shape=(len(chosen), self.cols), stored_rows=chosen)

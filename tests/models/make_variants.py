@@ -1,4 +1,4 @@
-"""Run by the peer's Python: make_variants.py LLAMA_CPP FOLDER.
+"""Run by the peer's Python: make_variants.py LLAMA_CPP FOLDER [NAME...].
 
 For options that the fixtures lack, writes NAME.gguf with llama.cpp's converter and NAME.npz with transformers' logits.
 """
@@ -47,13 +47,17 @@ GEMMA_27B = GEMMA | {"query_pre_attn_scalar": 96 // 6}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 48, "sliding_window": 9, "vocab_size_per_layer_input": 211}
 QWEN35 = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
 QWEN35 |= rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True)
+ROUTED = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "layer_types": [SLIDING, FULL], "hidden_size_per_layer_input": 0}
+LFM3 = {"layer_types": [SLIDING, "conv", FULL], "num_hidden_layers": 3, "head_dim": 32, "sliding_window": 9}
 
-# name: (transformers' model type, configuration). "fused" in a name asks the converter to stack q, k and v.
+# name: (transformers' model type, configuration). "fused" in a name asks the converter to stack weights.
 VARIANTS = {
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
     "llama-fused-linear": ("llama", {"attention_bias": True, "head_dim": 40} | rope("linear", factor=3.0)),
     "llama-3-tied": ("llama", {"tie_word_embeddings": True} | LLAMA3),
     "llama-yarn": ("llama", yarn(beta_fast=4.0, beta_slow=0.5, truncate=False)),
+    "llama-yarn-magnitude": ("llama", yarn(attention_factor=1.5)),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 32, "num_key_value_heads": 1}),
     "qwen2-yarn": ("qwen2", yarn()),
     "qwen3-fused-tied": ("qwen3", {"head_dim": 48, "tie_word_embeddings": True} | yarn()),
@@ -104,35 +108,70 @@ VARIANTS = {
         | {"layer_types": [FULL, LINEAR], "linear_num_value_heads": 6, "linear_value_head_dim": 24}
         | {"linear_conv_kernel_dim": 3, "attention_bias": True},
     ),
+    "granitemoe-shared": (
+        "granitemoeshared",
+        {"num_local_experts": 5, "num_experts_per_tok": 5, "shared_intermediate_size": 48, "residual_multiplier": 0.5},
+    ),
+    "lfm2moe-one-used": (
+        "lfm2_moe",
+        ROUTED | {"num_experts_per_tok": 1, "layer_types": [FULL, "conv"], "num_dense_layers": 0},
+    ),
+    "qwen3moe-yarn": ("qwen3_moe", ROUTED | {"norm_topk_prob": True} | yarn()),
+    "qwen35moe-fused": (
+        "qwen3_5_moe_text",
+        QWEN35
+        | ROUTED
+        | {"layer_types": [FULL, LINEAR], "linear_num_value_heads": 2, "shared_expert_intermediate_size": 24},
+    ),
+    "gemma4-experts-k-is-v": (
+        "gemma4_text",
+        GEMMA4 | GEMMA4_EXPERTS | ROUTED | {"top_k_experts": 3, "attention_k_eq_v": True},
+    ),
+    "lfm3-no-sandwich": ("lfm3", LFM3 | {"use_sandwich_norm": False, "head_dim": 24, "tie_word_embeddings": False}),
 }
 
 
-def make(name, folder):
-    import gguf
+def random_model(model_type, options):
+    """Its weights are exact in half precision."""
     import torch
     import transformers
+
+    config = transformers.AutoConfig.for_model(model_type, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for values in model.state_dict().values():
+        noise = torch.randn_like(values)
+        values.copy_((values + 0.2 * noise if values.ndim == 1 else noise / values.shape[-1] ** 0.5).half())
+    return model
+
+
+def convert(model, path, type):
+    import gguf
     from conversion import get_model_class
+
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+        vocabulary = {"model": {"vocab": dict.fromkeys(range(model.config.vocab_size))}, "added_tokens": []}
+        Path(saved, "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's converter counts its tokens
+        converter = get_model_class(model.__class__.__name__)
+        converter.no_mtp = True
+        converter.set_vocab = lambda self: None
+        fused = dict.fromkeys(["fuse_qkv", "fuse_gate_up_exps"], "fused" in path.name)
+        converter(Path(saved), gguf.LlamaFileType[type], path, **fused).write()
+
+
+def make(name, folder):
+    import torch
 
     model_type, options = VARIANTS[name]
     torch.manual_seed(len(name))
-    config = transformers.AutoConfig.for_model(model_type, **COMMON | options)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.inference_mode(), tempfile.TemporaryDirectory() as saved:
-        for values in model.state_dict().values():
-            noise = torch.randn_like(values)
-            values.copy_(values + 0.2 * noise if values.ndim == 1 else noise / values.shape[-1] ** 0.5)
+    model = random_model(model_type, COMMON | options)
+    with torch.inference_mode():
         tokens = torch.randint(COMMON["vocab_size"], (1, TOKENS))
         np.savez(folder / f"{name}.npz", tokens=tokens[0], logits=model(tokens, use_cache=False).logits[0])
-        model.save_pretrained(saved)
-        vocabulary = {"model": {"vocab": dict.fromkeys(range(COMMON["vocab_size"]))}, "added_tokens": []}
-        Path(saved, "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's converter counts its tokens
-        converter = get_model_class(type(model).__name__)
-        converter.no_mtp = True
-        converter.set_vocab = lambda self: None
-        converter(Path(saved), gguf.LlamaFileType.ALL_F32, folder / f"{name}.gguf", fuse_qkv="fused" in name).write()
+        convert(model, folder / f"{name}.gguf", "ALL_F32")
 
 
 if __name__ == "__main__":
     sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
-    for variant in VARIANTS:
+    for variant in sys.argv[3:] or VARIANTS:
         make(variant, Path(sys.argv[2]))

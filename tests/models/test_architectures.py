@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.tiny_models import (
+    FIXTURE_NAMES,
     FIXTURES,
     fixture_logits,
     fixture_tensors,
@@ -16,6 +17,7 @@ from mobile_llm.compiler import ops
 from mobile_llm.weights.gguf_file import GGUFFile
 
 EXACT = 2e-5
+ROUGH = {"spark2_5": 1e-3}  # llama.cpp, whose logits it has, looks GELU up in half precision
 
 
 def error(path, architecture, **options):
@@ -32,13 +34,13 @@ def attentions(graph):
 
 
 def test_each_architecture_has_a_fixture():
-    assert sorted(models.ARCHITECTURES) == sorted(path.stem for path in FIXTURES.glob("*.gguf"))
+    assert set(models.ARCHITECTURES) == {name.partition("-")[0] for name in FIXTURE_NAMES}
 
 
-@pytest.mark.parametrize("name", models.ARCHITECTURES)
+@pytest.mark.parametrize("name", FIXTURE_NAMES)
 @pytest.mark.parametrize(("kv", "limit"), [("f32", EXACT), ("f16", 1e-3)])
 def test_fixture(name, kv, limit):
-    assert error(FIXTURES / f"{name}.gguf", name, kv=kv) < limit
+    assert error(FIXTURES / f"{name}.gguf", name, kv=kv) < max(limit, ROUGH.get(name, 0))
 
 
 @pytest.mark.parametrize("name", models.ARCHITECTURES)

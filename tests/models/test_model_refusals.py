@@ -21,7 +21,7 @@ def refusal(file):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["bitnet", "qwen3moe", "", "__init__", "llama.build", "a\n\x1b[2J"])
+@pytest.mark.parametrize("name", ["bitnet", "gpt-oss", "", "__init__", "llama.build", "a\n\x1b[2J"])
 def test_unknown_architecture(name):
     file = GGUFFile(FIXTURES / "llama.gguf")
     file.metadata = {"general.architecture": name}
@@ -34,6 +34,12 @@ def test_unknown_architecture(name):
     ("key", "value", "cause"),
     [
         ("llama.expert_count", 8, "mixture of experts"),
+        ("llama.attention.clamp_kqv", 8.0, "llama.attention.clamp_kqv, which changes the arithmetic"),
+        ("llama.attention.max_alibi_bias", 8.0, "changes the arithmetic"),
+        ("llama.num_loops", 2, "changes the arithmetic"),
+        ("llama.attention.rope_pattern", [True, False], "changes the arithmetic"),
+        ("qwen3.final_logit_softcapping", 30.0, "changes the arithmetic"),
+        ("llama.hidden_activation", "gelu", "the activation 'gelu'"),
         ("llama.attention.causal", False, "encoder"),
         ("llama.block_count", None, "llama.block_count"),
         ("llama.block_count", 0, "llama.block_count"),
@@ -67,8 +73,15 @@ def test_bad_hyperparameter(tmp_path, key, value, cause):
     assert cause in refusal(GGUFFile(write_model(tmp_path / "m.gguf", key.split(".")[0], metadata={key: value})))
 
 
-def test_rotated_weights(tmp_path):
-    assert "Hadamard" in refusal(GGUFFile(write_model(tmp_path / "m.gguf", metadata={"prism.hadamard.version": 1})))
+@pytest.mark.parametrize("key", ["version", "block_size"])
+def test_rotated_weights(tmp_path, key):
+    assert "Hadamard" in refusal(GGUFFile(write_model(tmp_path / "m.gguf", metadata={f"prism.hadamard.{key}": 1})))
+
+
+def test_keys_that_change_nothing_are_accepted(tmp_path):
+    keys = {"attention.clamp_kqv": 0.0, "num_loops": 1, "use_parallel_residual": False, "hidden_activation": "silu"}
+    metadata = {f"llama.{key}": value for key, value in keys.items()}
+    assert models.load(GGUFFile(write_model(tmp_path / "m.gguf", metadata=metadata))).architecture == "llama"
 
 
 @pytest.mark.parametrize(

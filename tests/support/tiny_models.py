@@ -11,6 +11,7 @@ from mobile_llm import models
 from mobile_llm.weights.gguf_file import GGUFFile
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURE_NAMES = sorted(path.stem for path in FIXTURES.glob("*.gguf"))
 VOCABULARY = 301
 
 
@@ -45,7 +46,7 @@ def write_model(path, architecture="llama", *, metadata=None, tensors=None, type
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in (fixture_tensors(architecture) | (tensors or {})).items():
         if values is not None:
-            kind = gguf.GGMLQuantizationType[type if values.ndim == 2 and values.shape[1] % 32 == 0 else "F32"]
+            kind = gguf.GGMLQuantizationType[type if values.ndim > 1 and values.shape[-1] % 32 == 0 else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(values.astype(np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

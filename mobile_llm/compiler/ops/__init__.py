@@ -6,6 +6,7 @@ from mobile_llm.compiler.ops.conv import Conv
 from mobile_llm.compiler.ops.delta_rule import DeltaRule
 from mobile_llm.compiler.ops.embed import Embed, Input
 from mobile_llm.compiler.ops.encoder_attention import EncoderAttention
+from mobile_llm.compiler.ops.experts import Experts
 from mobile_llm.compiler.ops.head import Head, with_head
 from mobile_llm.compiler.ops.matmul import GatedMatmul, Matmul
 from mobile_llm.compiler.ops.positions import Positions
@@ -22,6 +23,7 @@ __all__ = [
     "DeltaRule",
     "Embed",
     "EncoderAttention",
+    "Experts",
     "Gate",
     "GatedMatmul",
     "Head",

@@ -79,7 +79,7 @@ class Add(Op):
 
 @node
 class Gate(Op):
-    """activation(gate) * x."""
+    """activation(gate) * x. Where the gates are fewer, each has a run of values."""
 
     x: Op
     gate: Op
@@ -90,7 +90,7 @@ class Gate(Op):
         return self.x.width
 
     def reference(self, run: Evaluation) -> Floats:
-        return activate(run[self.gate], self.activation) * run[self.x]
+        return activate(run[self.gate], self.activation).repeat(self.width // self.gate.width, axis=1) * run[self.x]
 
     def lower(self, b: Builder, result: Op | None = None) -> None:
         """With `result`, as the last part of that operation."""
@@ -130,7 +130,13 @@ def convert(b: Builder, op: Op, source: Op, forms: int, *, head: bool = False) -
 
 def _launch_gate(b: Builder, op: Op, gate: Op, activation: Activation, x: Op | None = None) -> None:
     forms, groups = b.wanted(op), -(-op.width // GATE_SIZE)
-    constants = {"WIDTH": op.width, "SIZE": GATE_SIZE, "FORMS": forms, "GATED": x is not None}
+    constants = {
+        "WIDTH": op.width,
+        "SIZE": GATE_SIZE,
+        "RUN": op.width // gate.width,
+        "FORMS": forms,
+        "GATED": x is not None,
+    }
     kernel = library.simple(b.config, "gate", ACTIVATION=f"ACTIVATION_{activation}", **constants)
     b.launch(kernel, [*b.floats(x), *b.floats(gate), *b.result(op, forms)], lambda n: (groups, n.tokens, 1))
 

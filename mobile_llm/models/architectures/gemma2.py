@@ -1,10 +1,8 @@
 """Gemma 2: norms before and after each branch, a window on every other layer, capped scores and logits."""
 
-from collections.abc import Callable
-
 from mobile_llm.compiler.ops import Add
 from mobile_llm.graph import Graph, Op
-from mobile_llm.models.layers import attention, embed, feed_forward, norm, output
+from mobile_llm.models.layers import Layer, attention, embed, feed_forward, norm, output
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import Block, Source
 
@@ -26,13 +24,17 @@ def score_scale(model: Source, layers_of_27b: int) -> float:
     return model.head_size**-0.5
 
 
-def layer(block: Block, x: Op, attend: Callable[[Block, Op], Op]) -> Add:
+def dense(block: Block, x: Op) -> Op:
+    return feed_forward(block, norm(block, "ffn_norm", x), "gelu")
+
+
+def layer(block: Block, x: Op, attend: Layer, feed: Layer = dense) -> Add:
     """The converter has already added 1 to the norms' weights."""
     x = Add(x, norm(block, "post_attention_norm", attend(block, norm(block, "attn_norm", x))))
-    return Add(x, norm(block, "post_ffw_norm", feed_forward(block, norm(block, "ffn_norm", x), "gelu")))
+    return Add(x, norm(block, "post_ffw_norm", feed(block, x)))
 
 
-def decoder(model: Source, attend: Callable[[Block, Op], Op], softcap: float) -> Graph:
+def decoder(model: Source, attend: Layer, softcap: float) -> Graph:
     x: Op
     x = embedding = embed(model, model.width**0.5)
     for block in model.blocks:

@@ -1,13 +1,15 @@
 """Gemma 4: Gemma 3 with wider heads in the full layers, shared KV caches, and an embedding for each layer."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from mobile_llm.compiler.ops import Add, Attention, Cache, Embed, Gate
+from mobile_llm.compiler.ops import Add, Attention, Cache, Embed, Gate, Norm
 from mobile_llm.graph import Graph, Op, Slice
-from mobile_llm.models.architectures.gemma2 import layer
+from mobile_llm.models.architectures.gemma2 import dense, layer
 from mobile_llm.models.layers import embed, linear, norm, output, project_qkv, qk_norms, qkv_rows
+from mobile_llm.models.mixture import expert_count, routed
 from mobile_llm.models.rope import local_rope, read_rope
 from mobile_llm.models.source import Block, Source
 
@@ -41,7 +43,7 @@ def build(model: Source) -> Graph:
     x = embedding = embed(model, model.width**0.5)
     inputs = layer_inputs(model, embedding)
     for block in model.blocks:
-        result = layer(block, x, attend)
+        result = layer(block, x, attend, partial(with_experts, model) if block.has("ffn_gate_inp.weight") else dense)
         if inputs:
             own = inputs[block.index]
             gated = Gate(own, linear(block, result, {"inp_gate": own.width}), "gelu")
@@ -50,6 +52,14 @@ def build(model: Source) -> Graph:
             result = replace(result, scale=block.floats("layer_output_scale.weight", 1).item())
         x = result
     return output(model, embedding, norm(model, "output_norm", x), softcap=model.number("final_logit_softcapping", 0.0))
+
+
+def with_experts(model: Source, block: Block, x: Op) -> Op:
+    """Experts beside the dense feed-forward. They and their router each have their own norm of the stream."""
+    scaled = Norm(x, block.floats("ffn_gate_inp.scale", x.width) * np.float32(x.width**-0.5), block.eps)
+    logits = linear(block, scaled, {"ffn_gate_inp": expert_count(model)})
+    experts = routed(model, block, norm(block, "pre_ffw_norm_2", x), logits, "gelu")
+    return Add(norm(block, "post_ffw_norm_1", dense(block, x)), norm(block, "post_ffw_norm_2", experts))
 
 
 def query(block: Block, x: Op) -> Op:

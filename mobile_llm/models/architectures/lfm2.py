@@ -2,20 +2,24 @@
 
 from mobile_llm.compiler.ops import Conv, Gate
 from mobile_llm.graph import Graph, Op
-from mobile_llm.models.layers import attention, decoder, linear, qk_norms
+from mobile_llm.models.layers import Layer, attention, decoder, feed_forward, linear, qk_norms
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import MAX_TAPS, Block, Source
 
 
-def build(model: Source) -> Graph:
-    rope, taps = read_rope(model, neox=True), model.count("shortconv.l_cache", least=2, most=MAX_TAPS)
+def build(model: Source, feed: Layer = feed_forward) -> Graph:
+    rope = read_rope(model, neox=True)
 
     def mix(block: Block, x: Op) -> Op:
         if block.kv_heads:
             return attention(block, x, rope, window=model.window(), **qk_norms(block))
-        width = model.width
-        gate_in, gate_out, signal = linear(block, x, {"shortconv.in_proj": 3 * width}).split(width, width, width)
-        convolved = Conv(Gate(signal, gate_in, "none"), block.floats("shortconv.conv.weight", width, taps))
-        return linear(block, Gate(convolved, gate_out, "none"), {"shortconv.out_proj": width})
+        return short_convolution(model, block, x)
 
-    return decoder(model, mix, output_norm="token_embd_norm")
+    return decoder(model, mix, feed, output_norm="token_embd_norm")
+
+
+def short_convolution(model: Source, block: Block, x: Op) -> Op:
+    width, taps = model.width, model.count("shortconv.l_cache", least=2, most=MAX_TAPS)
+    gate_in, gate_out, signal = linear(block, x, {"shortconv.in_proj": 3 * width}).split(width, width, width)
+    convolved = Conv(Gate(signal, gate_in, "none"), block.floats("shortconv.conv.weight", width, taps))
+    return linear(block, Gate(convolved, gate_out, "none"), {"shortconv.out_proj": width})

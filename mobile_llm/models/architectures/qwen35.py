@@ -4,12 +4,22 @@ import numpy as np
 
 from mobile_llm.compiler.ops import Attention, Cache, Conv, DeltaRule, Gate, Matmul, Rope
 from mobile_llm.graph import Graph, Op
-from mobile_llm.models.layers import decoder, fused_or_apart, linear, norm, project_qkv, qk_norms, qkv_rows
+from mobile_llm.models.layers import (
+    Layer,
+    decoder,
+    feed_forward,
+    fused_or_apart,
+    linear,
+    norm,
+    project_qkv,
+    qk_norms,
+    qkv_rows,
+)
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_TAPS, Block, Source
 
 
-def build(model: Source) -> Graph:
+def build(model: Source, feed: Layer = feed_forward) -> Graph:
     rope = read_rope(model, neox=True)  # its sections for time, height and width all turn alike in text
     recurrent = model.all_but_every(model.count("full_attention_interval", 4))
     is_recurrent = model.per_layer("attention.recurrent_layers", recurrent)
@@ -17,7 +27,7 @@ def build(model: Source) -> Graph:
     def mix(block: Block, x: Op) -> Op:
         return delta_net(model, block, x) if is_recurrent[block.index] else gated_attention(block, x, rope)
 
-    return decoder(model, mix, ffn_norm="post_attention_norm")
+    return decoder(model, mix, feed, ffn_norm="post_attention_norm")
 
 
 def gated_attention(block: Block, x: Op, rope: Rope) -> Op:
