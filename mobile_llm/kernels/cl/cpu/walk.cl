@@ -30,16 +30,21 @@ INLINE void await(int *tallies, int goal) {
     }
 }
 
+__attribute__((noinline, visibility("hidden"))) TARGET void run_groups(const long *launch, int first, int last) {
+    int across = launch[2], down = launch[3];
+    for (int group = first; group < last; group++)
+        run_group(launch[1], group % across, group / across % down, group / across / down, launch + 4);
+}
+
 // Runs what is left of the groups from `first` to `last`, and returns how many that was. A third at a time: a thread
 // reads one long stream of weights, yet never holds so much that a little core keeps the big ones waiting.
 INLINE int run_share(const long *launch, int begin, int first, int last, int *claimed) {
-    int across = launch[2], down = launch[3], done = 0;
+    int done = 0;
     for (;;) {
         int seen = __atomic_load_n(claimed, __ATOMIC_RELAXED), next = MAX(seen, first), count = MAX(1, (last - next) / 3);
         if (next >= last) return done;
         if (!__atomic_compare_exchange_n(claimed, &seen, next + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
-        for (int group = next - begin; group < next - begin + count; group++)
-            run_group(launch[1], group % across, group / across % down, group / across / down, launch + 4);
+        run_groups(launch, next - begin, next - begin + count);
         done += count;
     }
 }
