@@ -73,6 +73,10 @@ class Op:
         """What one token reads of its weights, as the file stores them."""
         return sum(value.nbytes for value in self._values() if isinstance(value, Tensor | np.ndarray))
 
+    def step_bytes(self, tokens: int) -> float:
+        """What that many tokens read of its weights between them, on average."""
+        return self.weight_bytes
+
     @property
     def state(self) -> State | None:
         return None
@@ -130,6 +134,7 @@ class Graph:
 
     outputs: Mapping[str, Op]
     buckets: tuple[int, ...] | None = None  # the numbers of tokens to compile for; by default the kernel config's
+    cached_experts: int | None = None  # of each layer that stay in memory, if the others stream from storage
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -155,6 +160,10 @@ class Graph:
     @property
     def matrices(self) -> list[Tensor]:
         return [matrix for op in self.ops for matrix in op.matrices]
+
+    def relative_step_bytes(self, tokens: int) -> float:
+        """The weights that a step reads, against one token's: more tokens touch more experts."""
+        return sum(op.step_bytes(tokens) for op in self.ops) / sum(op.step_bytes(1) for op in self.ops)
 
     @cached_property
     def states(self) -> list[State]:

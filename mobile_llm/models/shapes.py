@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights.gguf_file import GGUFFile
 from mobile_llm.weights.quants import random_rows
-from mobile_llm.weights.quants.types import QUANTS
+from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
 
 
@@ -38,7 +38,8 @@ SHAPES = {
     "7B": Shape(32, 4096, 11008, 32, 32, 32000, False, 4096, 10000.0),  # Llama 2
     "8B": Shape(32, 4096, 14336, 32, 8, 128256, False, 131072, 500000.0),  # Llama 3.1
 }
-TYPES = tuple(dict.fromkeys(["F32", "F16", "BF16", *(type.name for type in QUANTS), "Q4_K_M"]))
+NAMED = {type.name: type for type in (*FLOATS, *QUANTS)}
+TYPES = (*NAMED, "Q4_K_M")
 # What llama-quantize uses for a row that is not a whole number of blocks; Q4_0 for the types not here.
 NARROW = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0, Type.IQ4_XS: Type.IQ4_NL}
 GROUP_WEIGHTS = 1 << 18  # drawn from one seed, so that any row can be made alone
@@ -122,7 +123,7 @@ def _metadata(name: str, shape: Shape) -> Any:
 
 def _tensors(shape: Shape, kind: str) -> list[Tensor]:
     width, hidden, kv = shape.width, shape.hidden, shape.width // shape.heads * shape.kv_heads
-    usual, finer = (Type.Q4_K, Type.Q6_K) if kind == "Q4_K_M" else (Type[kind], Type[kind])
+    usual, finer = (Type.Q4_K, Type.Q6_K) if kind == "Q4_K_M" else (NAMED[kind], NAMED[kind])
 
     def ones(name: str) -> Tensor:
         return Tensor.from_array(f"{name}.weight", Type.F32, (width,), np.ones(width, np.float32))

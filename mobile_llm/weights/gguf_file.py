@@ -1,20 +1,26 @@
 """A model's GGUF file, or all the parts of a split one."""
 
+import contextlib
 import hashlib
 import math
+import mmap
 import os
 import stat
 import weakref
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights.gguf_header import DOWNLOAD_AGAIN, Header, Metadata
 from mobile_llm.weights.split import part_names
-from mobile_llm.weights.tensor import Reader, Tensor
+from mobile_llm.weights.tensor import Tensor
 
+SECTOR = 4096  # bytes; a direct read's place, length and memory are multiples of this
 KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -47,7 +53,8 @@ class OpenFile:
             raise MobileLLMError(f"{path} does not exist. Check the path.") from None
         except OSError as error:
             raise self._unreadable(error) from None
-        self.close = weakref.finalize(self, os.close, self._handle)
+        self._handles = [self._handle]
+        self.close = weakref.finalize(self, _close_all, self._handles)
         status = os.fstat(self._handle)
         if not stat.S_ISREG(status.st_mode):
             kind = "a directory" if stat.S_ISDIR(status.st_mode) else "not a regular file"
@@ -61,23 +68,73 @@ class OpenFile:
         return MobileLLMError(f"Cannot read {self.path}: {error.strerror}. {step}")
 
     def read(self, start: int, count: int) -> bytes:
-        if not self.close.alive:
-            raise MobileLLMError(f"{self.path} has been closed. Open the model again.")
+        self._require_open()
         pieces = []
         try:
             while count and (piece := os.pread(self._handle, count, start)):  # one call gives at most 2 GiB
                 pieces.append(piece)
                 start, count = start + len(piece), count - len(piece)
-            status = os.fstat(self._handle)
+            self._require_unchanged(short=count > 0)
         except OSError as error:
             raise self._unreadable(error) from None
-        if count or (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-            raise MobileLLMError(f"{self.path} changed while it was in use. Open the model again once it is whole.")
         return b"".join(pieces)
 
-    def reader(self, offset: int) -> Reader:
-        """For a tensor whose data begins at `offset`. The arrays are read-only."""
-        return lambda start, count: np.frombuffer(self.read(offset + start, count), np.uint8)
+    def reader(self, offset: int) -> "FileReader":
+        return FileReader(self, offset)
+
+    def read_uncached(self, start: int, count: int, scratch: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Leaves nothing in the page cache. The result lies in `scratch`, which is aligned and two sectors longer."""
+        self._require_open()
+        skipped = start % SECTOR
+        first, length = start - skipped, -(-(skipped + count) // SECTOR) * SECTOR
+        try:
+            done = os.preadv(self._handle if self.direct is None else self.direct, [scratch[:length].data], first)
+            if self.direct is None and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(self._handle, first, length, os.POSIX_FADV_DONTNEED)
+            self._require_unchanged(short=False)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if done < skipped + count:  # a read may stop early without a cause
+            return np.frombuffer(self.read(start, count), np.uint8)
+        return scratch[skipped : skipped + count]
+
+    @cached_property
+    def direct(self) -> int | None:
+        """A handle that reads from storage straight into our memory, if the file system allows that."""
+        with contextlib.suppress(OSError, AttributeError), contextlib.ExitStack() as trial:
+            handle = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_DIRECT)
+            trial.callback(os.close, handle)
+            os.preadv(handle, [mmap.mmap(-1, SECTOR)], 0)
+            if os.path.sameopenfile(handle, self._handle):
+                self._handles.append(handle)
+                trial.pop_all()
+                return handle
+        return None
+
+    def _require_open(self) -> None:
+        if not self.close.alive:
+            raise MobileLLMError(f"{self.path} has been closed. Open the model again.")
+
+    def _require_unchanged(self, *, short: bool) -> None:
+        status = os.fstat(self._handle)
+        if short or (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise MobileLLMError(f"{self.path} changed while it was in use. Open the model again once it is whole.")
+
+
+def _close_all(handles: list[int]) -> None:
+    for handle in handles:
+        os.close(handle)
+
+
+@dataclass(frozen=True)
+class FileReader:
+    """A tensor's reader, for data that begins at `offset`. The arrays are read-only."""
+
+    file: OpenFile
+    offset: int
+
+    def __call__(self, start: int, count: int) -> NDArray[np.uint8]:
+        return np.frombuffer(self.file.read(self.offset + start, count), np.uint8)
 
 
 class GGUFFile:

@@ -21,6 +21,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights.quants import is_supported
+from mobile_llm.weights.quants.types import TYPES_BY_NUMBER
 
 MAX_HEADER_BYTES = 128 << 20  # Gemma's, with 262k tokens and 515k merges, is 16 MB
 MAX_STRINGS = 4 << 20  # in all arrays together
@@ -200,7 +201,7 @@ class Header:
             raise self._damaged(f"{label} claims {dimensions} dimensions")
         shape = tuple(self._number("<Q") for _ in range(dimensions))[::-1]
         number, offset = self._number("<I"), self._number("<Q")
-        type = GGMLQuantizationType(number) if number in GGML_QUANT_SIZES else None
+        type = TYPES_BY_NUMBER.get(number)
         if type is None or not self._is_supported(type):
             raise MobileLLMError(
                 f"{self._name} holds {label} in the unknown tensor type {number if type is None else type.name}. "

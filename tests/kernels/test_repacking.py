@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from mobile_llm.weights.quants import dequantize, is_supported, random_rows
 from mobile_llm.weights.quants.layout import layout_of
-from mobile_llm.weights.quants.types import FLOATS, QUANTS
+from mobile_llm.weights.quants.types import FLOATS, Q2_0, QUANTS
 
 each_type = pytest.mark.parametrize("type", [*FLOATS, *QUANTS], ids=lambda type: type.name)
 
@@ -48,8 +48,9 @@ def test_random_rows_have_the_size_of_real_weights(type):
 
 
 @pytest.mark.slow
-def test_q1_0_is_dequantised_as_llama_cpp_does(peer):
+@pytest.mark.parametrize("type", [Type.Q1_0, Q2_0], ids=lambda type: type.name)
+def test_the_types_that_the_gguf_package_lacks_are_dequantised_as_llama_cpp_does(peer, type):
     library = ctypes.CDLL(str(peer / "bin/libggml-base.so"))
-    raw, expected = random_rows(Type.Q1_0, 65, 1152, np.random.default_rng(0)), np.empty((65, 1152), np.float32)
-    library.dequantize_row_q1_0(raw.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
-    np.testing.assert_array_equal(dequantize(raw, Type.Q1_0), expected)
+    raw, expected = random_rows(type, 65, 1152, np.random.default_rng(0)), np.empty((65, 1152), np.float32)
+    getattr(library, f"dequantize_row_{type.name.lower()}")(raw.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
+    np.testing.assert_array_equal(dequantize(raw, type), expected)

@@ -31,7 +31,9 @@ OTHER_FORMS = ["native:avx-vnni", "native:avx2", "native:portable", "arm:neon", 
 
 def widths_of(type):
     """Small, and two that are an odd number of larger blocks."""
-    return {128: (128, 896, 1152), 256: (256, 768, 1280)}.get(gguf.GGML_QUANT_SIZES[type][0], (32, 896, 1152))
+    return {64: (64, 960, 1152), 128: (128, 896, 1152), 256: (256, 768, 1280)}.get(
+        gguf.GGML_QUANT_SIZES[type][0], (32, 896, 1152)
+    )
 
 
 def products(type, x, rng, rows=ROWS):

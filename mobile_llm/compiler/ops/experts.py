@@ -65,6 +65,10 @@ class Experts(Op):
     def weight_bytes(self) -> int:
         return sum(matrix.nbytes for matrix in self.matrices) // self.stored * self.used
 
+    def step_bytes(self, tokens: int) -> float:
+        """If each token chose its experts at random."""
+        return self.weight_bytes / self.used * self.count * (1 - (1 - self.used / self.count) ** tokens)
+
     def rows_of(self, index: int) -> tuple[range, range, range]:
         """A stored expert's rows of `gate`, `up` and `down`."""
         hidden, joined = self.down.cols, self.gate is self.up

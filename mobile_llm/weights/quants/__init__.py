@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from mobile_llm.weights.quants.types import QUANTS
+from mobile_llm.weights.quants.types import Q2_0, QUANTS
 
 
 def is_supported(type: Type) -> bool:
@@ -21,10 +21,13 @@ def is_supported(type: Type) -> bool:
 
 def dequantize(raw: NDArray[np.uint8], type: Type) -> NDArray[np.float32]:
     """[rows, row_bytes] of a file as [rows, cols] floats."""
-    if type != Type.Q1_0:
+    if type not in (Type.Q1_0, Q2_0):  # which the gguf package lacks
         return gguf.quants.dequantize(raw, type)
-    blocks = raw.reshape(len(raw), -1, 18)  # a half, then 128 signs; the gguf package lacks this one
+    blocks = raw.reshape(len(raw), -1, 18)  # a half, then 128 signs or 64 pairs of bits
     d = blocks[..., :2].view(np.float16).astype(np.float32)
+    if type == Q2_0:
+        pairs = blocks[..., 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
+        return ((pairs.astype(np.float32) - 1) * d[..., None]).reshape(len(raw), -1)
     return np.where(np.unpackbits(blocks[..., 2:], axis=-1, bitorder="little"), d, -d).reshape(len(raw), -1)
 
 
@@ -43,6 +46,9 @@ def _random_blocks(type: Type, d: np.ndarray, m: np.ndarray, rng: np.random.Gene
     size = gguf.GGML_QUANT_SIZES[type][1]
     noise = rng.bit_generator.random_raw(len(d) * size // 8 + 1).view(np.uint8)
     blocks = noise[: len(d) * size].reshape(-1, size)
+    if QUANTS[type].exponent:
+        blocks[:, QUANTS[type].d] = np.rint(np.log2(np.abs(d))) + 128
+        return blocks
     for offset, halves in ((QUANTS[type].d, d), (QUANTS[type].m, m)):
         if offset is not None:
             blocks[:, offset : offset + 2].view(np.float16)[:, 0] = halves

@@ -13,6 +13,7 @@ A row with an odd number of blocks lacks the quants of its last step's second on
 their place, under a scale of zero.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -21,7 +22,8 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from mobile_llm.weights.quants.types import FLOATS, QUANTS, WIDER, Blocks, Quant, Words
+from mobile_llm.weights.quants.blocks import Blocks, Words
+from mobile_llm.weights.quants.types import FLOATS, QUANTS, WIDER, Quant
 
 BLOCK = 32  # weights that meet one block of int8 activations
 
@@ -51,20 +53,23 @@ class Layout:
         step_bytes, cols = self.step // weights * size, raw.shape[1] // size * weights
         padding = (0, -len(raw) % tile), (0, -raw.shape[1] % step_bytes)
         raw = np.pad(raw, padding) if padding != ((0, 0), (0, 0)) else raw
-        steps = raw.reshape(-1, step_bytes)
-        if self.quant is None:
-            words = steps.view(np.uint32).T
-        else:
-            blocks = [Blocks(steps[:, start : start + size]) for start in range(0, step_bytes, size)]
-            quants = [_side_by_side(self.quant, self.quant.quants(block)) for block in blocks]
-            words = np.concatenate([self._header(self.quant, blocks), *quants])
+        words = self.step_words(raw.reshape(-1, step_bytes))
         tiles = words.reshape(self.words, len(raw) // tile, tile, -1).transpose(1, 3, 0, 2)
         return np.ascontiguousarray(tiles.reshape(len(tiles), -1, tile)[:, : self.row_bytes(cols) // 4])
 
+    def step_words(self, steps: np.ndarray, blocks_of: Callable[[np.ndarray], Blocks] = Blocks) -> Words:
+        """[step, byte] of a file as [word, step]."""
+        if self.quant is None:
+            return blocks_of(steps).words(0, self.words)
+        size = GGML_QUANT_SIZES[self.type][1]
+        blocks = [blocks_of(steps[:, start : start + size]) for start in range(0, steps.shape[1], size)]
+        quants = [_side_by_side(self.quant, self.quant.quants(block)) for block in blocks]
+        return np.concatenate([self._header(self.quant, blocks), *quants])
+
     def _header(self, quant: Quant, blocks: list[Blocks]) -> Words:
-        offsets = [offset for offset in (quant.d, quant.m) if offset is not None]
-        header = np.zeros((self.header, len(blocks[0].raw)), np.uint32)
-        for i, half in enumerate(block.half(offset) for offset in offsets for block in blocks):
+        halves = [half for kind in zip(*map(quant.halves, blocks), strict=True) for half in kind]
+        header = np.zeros((self.header, len(halves[0])), halves[0].dtype)
+        for i, half in enumerate(halves):
             header[i // 2] |= half << 16 * (i % 2)
         if quant.slots:
             for i, slot in enumerate(quant.slots(blocks[0]), self.first_slot):

@@ -1,42 +1,37 @@
 """Each quantised GGUF type: where its block keeps the quants and scales, and how they make a weight.
 
-    weight = d * (sub-scale - sub_zero) * (quant - zero)  +  m        (a type without sub-scales)
-                                                          -  m * sub-minimum        (a type with them)
+    weight = d * unit * (sub-scale - sub_zero) * (quant - zero)  +  m        (a type without sub-scales)
+                                                                 -  m * sub-minimum        (a type with them)
 
 The kernels know no type. They get the constants of a `Quant`, and words in the layout of layout.py.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cache
+from typing import cast
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 
-Words = NDArray[np.integer]  # uint32 [field, block]. A word of quants holds four neighbours, one in each byte.
-EVERY_BYTE = 0x01010101
+from mobile_llm.weights.quants import codebooks
+from mobile_llm.weights.quants.blocks import Blocks, Words, bit_plane, fields, pair_plane, plane
+
+
+class NewerType(IntEnum):
+    """Those that the gguf package lacks."""
+
+    Q2_0 = 42
+
+
+Q2_0 = cast(Type, NewerType.Q2_0)
+GGML_QUANT_SIZES.setdefault(Q2_0, (64, 18))
+TYPES_BY_NUMBER = {int(type): type for type in (*Type, Q2_0)}
+
+MXFP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Blocks as the file has them: [block, byte]. Fields are read from all of them at once."""
-
-    raw: NDArray[np.uint8]
-
-    def _read(self, offset: int, count: int, kind: str) -> Words:
-        fields = self.raw[:, offset : offset + count * np.dtype(kind).itemsize].view(kind)
-        return np.array(fields.T, np.uint32, order="C")
-
-    def words(self, offset: int, count: int) -> Words:
-        return self._read(offset, count, "<u4")
-
-    def bytes(self, offset: int, count: int) -> Words:
-        return self._read(offset, count, "u1")
-
-    def half(self, offset: int) -> Words:
-        return self._read(offset, 1, "<u2")[0]
 
 
 @dataclass(frozen=True)
@@ -47,46 +42,31 @@ class Quant:
     zero: int = 0
     m: int | None = None  # byte offset of the half-precision minimum
     signed: bool = False  # a quant is a whole signed byte, and has no zero
-    lookup: bool = False  # a quant is an index into IQ4_VALUES
+    values: tuple[int, ...] | None = None  # if a quant is an index: the 16 signed bytes that it picks from
     group: int = 32  # weights that share a sub-scale: 16 or 32
     slots: Callable[[Blocks], Words] | None = None  # a group's sub-scale, and in the upper half its sub-minimum
     slot_bits: int = 0
     sub_zero: int = 0
+    unit: float = 1.0  # a power of two, which would make d subnormal if it were folded in
+    exponent: bool = False  # the file has d as one byte e, for 2 ** (e - 128)
+    widened: bool = False  # the quants take more bits than in the file
 
+    @property
+    def lookup(self) -> bool:
+        return self.values is not None
 
-def fields(packed: Words, bits: int, run: int) -> Words:
-    """GGUF's usual packing: each `run` words hold one run in their bytes' lowest bits, the next above that."""
-    runs = packed.reshape(-1, 1, run, packed.shape[-1])
-    split = runs >> np.arange(0, 8, bits, dtype=np.uint32)[:, None, None]
-    split &= ((1 << bits) - 1) * EVERY_BYTE
-    return split.reshape(-1, packed.shape[-1])
-
-
-def plane(packed: Words, bits: int, run: int) -> Words:
-    """Quants in that packing as a plane of layout.py, without unpacking them; `packed` is used up.
-
-    A byte of a plane holds neighbouring words' fields, so each square of words by fields is transposed.
-    """
-    side, count = 8 // bits, packed.shape[-1]
-    for apart in (1, 2, 4)[: side.bit_length() - 1]:
-        low, high = packed.reshape(-1, 2, apart, count).swapaxes(0, 1)
-        shift = apart * bits
-        differing = (low >> shift ^ high) & 255 // ((1 << shift) + 1) * EVERY_BYTE  # 0x55, 0x33 or 0x0F
-        high ^= differing
-        low ^= differing << shift
-    return packed.reshape(-1, run // side, side, count).swapaxes(1, 2).reshape(-1, count)
-
-
-def bit_plane(packed: Words) -> Words:
-    """Words whose bit i belongs to weight i, as a plane of layout.py."""
-    return _spread_halves().take(packed & 0xFFFF) | _spread_halves().take(packed >> 16) << 4
+    def halves(self, blocks: Blocks) -> list[Words]:
+        """The bits of d, and of any m."""
+        if self.exponent:
+            return [blocks.look_up(_powers_of_two(), blocks.bytes(self.d, 1))[0]]
+        return [blocks.halves(offset, 1)[0] for offset in (self.d, self.m) if offset is not None]
 
 
 @cache
-def _spread_halves() -> Words:
-    """Every 16 bits, with bit i moved to bit i // 4 of byte i % 4. The product spreads a nibble over four bytes."""
-    halves = np.arange(1 << 16, dtype=np.uint32)
-    return np.bitwise_or.reduce([((halves >> 4 * i & 15) * 0x00204081 & EVERY_BYTE) << i for i in range(4)])
+@np.errstate(over="ignore")
+def _powers_of_two() -> Words:
+    """As halves, which hold them from 2 ** -24 to 2 ** 15. A larger one is infinite, and so is noticed."""
+    return np.exp2(np.arange(256.0) - 128).astype(np.float16).view(np.uint16).astype(np.uint32)
 
 
 def q3_k_slots(blocks: Blocks) -> Words:
@@ -105,15 +85,23 @@ def iq4_xs_slots(blocks: Blocks) -> Words:
     return fields(blocks.bytes(4, 4), 4, 1) | fields(blocks.bytes(2, 2), 2, 1) << 4
 
 
+def codebook_type(
+    name: str, quants: Callable[[Blocks], list[Words]], scales: Callable[[Blocks], Words], unit: float, group: int = 32
+) -> Quant:
+    quant = Quant(0, quants, FOUR, signed=True, values=codebooks.values(name), unit=unit, widened=True)
+    return replace(quant, group=group, slots=lambda blocks: codebooks.odd(scales(blocks)), slot_bits=5)
+
+
 FOUR, FIVE = ((4, 0),), ((4, 0), (1, 4))
 
 # fmt: off
 QUANTS = {
-    Type.Q1_0: Quant(0, lambda b: [bit_plane(b.words(2, 4))], ((1, 1),), zero=1),
+    Type.Q1_0: Quant(0, lambda b: [bit_plane(b, 2, 4)], ((1, 1),), zero=1),
+    Q2_0: Quant(0, lambda b: [pair_plane(b.words(2, 4))], ((2, 0),), zero=1),
     Type.Q4_0: Quant(0, lambda b: [plane(b.words(2, 4), 4, 4)], FOUR, zero=8),
     Type.Q4_1: Quant(0, lambda b: [plane(b.words(4, 4), 4, 4)], FOUR, m=2),
-    Type.Q5_0: Quant(0, lambda b: [plane(b.words(6, 4), 4, 4), bit_plane(b.words(2, 1))], FIVE, zero=16),
-    Type.Q5_1: Quant(0, lambda b: [plane(b.words(8, 4), 4, 4), bit_plane(b.words(4, 1))], FIVE, m=2),
+    Type.Q5_0: Quant(0, lambda b: [plane(b.words(6, 4), 4, 4), bit_plane(b, 2, 1)], FIVE, zero=16),
+    Type.Q5_1: Quant(0, lambda b: [plane(b.words(8, 4), 4, 4), bit_plane(b, 4, 1)], FIVE, m=2),
     Type.Q8_0: Quant(0, lambda b: [b.words(2, 8)], ((8, 0),), signed=True),
     Type.Q2_K: Quant(80, lambda b: [plane(b.words(16, 16), 2, 8)], ((2, 0),), m=82,
                      group=16, slots=lambda b: b.bytes(0, 16), slot_bits=8),
@@ -124,9 +112,17 @@ QUANTS = {
                      slots=q4_k_slots, slot_bits=16),
     Type.Q6_K: Quant(208, lambda b: [plane(b.words(0, 32), 4, 16), plane(b.words(128, 16), 2, 8)], ((4, 0), (2, 4)),
                      zero=32, group=16, slots=lambda b: b.bytes(192, 16) ^ 128, slot_bits=8, sub_zero=128),
-    Type.IQ4_NL: Quant(0, lambda b: [plane(b.words(2, 4), 4, 4)], FOUR, signed=True, lookup=True),
-    Type.IQ4_XS: Quant(0, lambda b: [plane(b.words(8, 32), 4, 4)], FOUR, signed=True, lookup=True,
+    Type.IQ4_NL: Quant(0, lambda b: [plane(b.words(2, 4), 4, 4)], FOUR, signed=True, values=IQ4_VALUES),
+    Type.IQ4_XS: Quant(0, lambda b: [plane(b.words(8, 32), 4, 4)], FOUR, signed=True, values=IQ4_VALUES,
                        slots=iq4_xs_slots, slot_bits=8, sub_zero=32),
+}
+UNTUNED = {
+    Type.MXFP4: Quant(0, lambda b: [plane(b.words(1, 4), 4, 4)], FOUR, signed=True, values=MXFP4_VALUES, exponent=True),
+    Type.IQ2_XXS: codebook_type("IQ2_XXS", codebooks.iq2_xxs, lambda b: b.words(2, 16)[1::2] >> 28, 1 / 8),
+    Type.IQ2_XS: codebook_type("IQ2_XS", codebooks.iq2_xs, lambda b: fields(b.bytes(66, 8), 4, 1), 1 / 8, group=16),
+    Type.IQ2_S: codebook_type("IQ2_S", codebooks.iq2_s, lambda b: fields(b.bytes(74, 8), 4, 1), 1 / 8, group=16),
+    Type.IQ3_XXS: codebook_type("IQ3_XXS", codebooks.iq3_xxs, lambda b: b.words(66, 8) >> 28, 1 / 4),
+    Type.IQ3_S: codebook_type("IQ3_S", codebooks.iq3_s, lambda b: fields(b.bytes(106, 4), 4, 1), 1),
 }
 # fmt: on
 FLOATS = (Type.F32, Type.F16, Type.BF16)
