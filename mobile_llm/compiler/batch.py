@@ -33,6 +33,8 @@ class Extension(NamedTuple):
     tokens: Sequence[int]
     outputs: int = 0  # how many of the last ones get logits
     embeddings: Floats | None = None  # [tokens, width], in place of the embedding table's rows
+    bidirectional: bool = False  # a picture, in a prefill batch: its tokens see each other in the layers that allow it
+    rope_positions: NDArray[np.intp] | None = None  # [tokens, ROPE_POSITIONS], none above the token's own position
 
 
 class Batch:
@@ -50,6 +52,8 @@ class Batch:
         whole: bool = False,
         inputs: Mapping[str, Floats] | None = None,
     ) -> None:
+        if not prefill and any(extension.bidirectional for extension in extensions):
+            raise ValueError("only prefill attends in both directions")
         self.extensions, self.prefill, self.inputs = extensions, prefill, inputs or {}
         self.starts = [extension.sequence.length for extension in extensions]  # the position of each one's first token
         self.tokens = [token for extension in extensions for token in extension.tokens]
@@ -85,6 +89,11 @@ class Batch:
         for extension, start, rows in zip(self.extensions, self.starts, self.rows, strict=True):
             fill(abi.TOKEN_ID, rows.start, extension.tokens if extension.embeddings is None else [-1] * len(rows))
             fill(abi.TOKEN_POSITION, rows.start, range(start, start + len(rows)))
+            if extension.bidirectional:
+                fill(abi.TOKEN_AHEAD, rows.start, range(len(rows))[::-1])
+            if extension.rope_positions is not None:
+                for axis, lags in enumerate(np.arange(start, start + len(rows)) - extension.rope_positions.T):
+                    fill(abi.TOKEN_ROPE_LAG + axis, rows.start, lags.tolist())
             for index, retention in enumerate(retentions):
                 table = extension.sequence.tables.get(retention)
                 if table is None:  # the launches at hand have no such state

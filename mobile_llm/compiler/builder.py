@@ -23,7 +23,7 @@ from mobile_llm.compiler.program import (
     StateBuffer,
 )
 from mobile_llm.errors import DeviceError
-from mobile_llm.graph import Floats, Graph, KVType, Op, Slice, State
+from mobile_llm.graph import Floats, Graph, KVType, Op, Retention, Slice, State
 from mobile_llm.kernels import abi
 from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8
 from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig, round_up
@@ -133,6 +133,17 @@ class Builder:
         pieces = self.pool.once(state, make)
         self.once(state, lambda: self.program.states.extend(piece for piece, _, _ in pieces))
         return [(piece.buffer, first, count) for piece, first, count in pieces]
+
+    def scratch_pages(self, retention: Retention, page_bytes: int) -> Buffer:
+        """Scratch memory for each page of a Retention, which grows with the KV cache. Layers take turns at it."""
+
+        def make() -> StateBuffer:
+            buffer = self.buffer("state", pages_for(retention, self.context, self.config.chunk) * page_bytes)
+            return StateBuffer(buffer, retention, page_bytes, self.max_alloc // page_bytes, scratch=True)
+
+        pages: StateBuffer = self.pool.once((retention, page_bytes), make)
+        self.once(pages, lambda: self.program.states.append(pages))
+        return pages.buffer
 
     def page_table(self, state: State) -> int:
         """The word of a token's entry in the step buffer that leads to this state's pages."""

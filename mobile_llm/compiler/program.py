@@ -62,6 +62,7 @@ class StateBuffer:
     retention: Retention
     page_bytes: int
     most_pages: int  # that one allocation can hold
+    scratch: bool = False  # its content lasts for one layer only, so it is neither copied nor saved
 
 
 @dataclass

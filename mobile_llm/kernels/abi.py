@@ -11,12 +11,15 @@ TOKEN_ID = 0  # negative if the host gives its embedding
 TOKEN_POSITION = 1
 OUTPUT_TOKEN = 2  # the index of the head's i-th token
 FIRST_TOKEN = 3  # the index of the i-th sequence's first token
+TOKEN_AHEAD = 4  # how many later tokens it sees, in layers that attend both ways within a picture
+TOKEN_ROPE_LAG = 5  # a word for each of ROPE_POSITIONS: by how much that is less than TOKEN_POSITION
 # One word for each Retention of the program. If that is paged, the page of a position is the ushort of the step buffer
 # at [this word + position / PAGE]. If not, this word is the sequence's page.
-TOKEN_PAGES = 4
-TOKEN_WORDS = 8
+TOKEN_PAGES = 8
+TOKEN_WORDS = 12
 
 PAGE = 64  # positions in a page of the KV cache
+ROPE_POSITIONS = 3  # of a token: time, row and column
 ROPE_STEP = 64  # a RoPE angle is the sum of one for position % ROPE_STEP and one for position / ROPE_STEP
 
 # 32 activations as int8 are a q8 block: 8 words of values, then the block's metadata. They lie as [block][token].

@@ -56,7 +56,8 @@ class PagePool:
     """The layers of one Retention. A page's number is the same in all their buffers."""
 
     def __init__(self, states: list[StateBuffer]) -> None:
-        self.states, self.pages = states, first_pages(states[0])
+        self.states, self.pages = [state for state in states if not state.scratch], first_pages(states[0])
+        self.with_scratch = states
         self.page_bytes = sum(state.page_bytes for state in states)
         self.budgeted = min(state.buffer.nbytes // state.page_bytes for state in states)  # enough for any one sequence
         self.most = min(DROPPED, *(state.most_pages for state in states))
@@ -145,7 +146,8 @@ class KVCache:
 
     def nbytes(self, sequences: Sequence[SequenceState]) -> int:
         """Of the pages that they use."""
-        return sum(len(_pages_of(sequences, kind)) * pool.page_bytes for kind, pool in self.pools.items())
+        page_bytes = {kind: sum(state.page_bytes for state in pool.states) for kind, pool in self.pools.items()}
+        return sum(len(_pages_of(sequences, kind)) * size for kind, size in page_bytes.items())
 
     def snapshot(self, sequences: Sequence[SequenceState]) -> Snapshot:
         arrays, renumbered = [], {}
@@ -206,7 +208,7 @@ class KVCache:
                 raise CacheFull
             ample = max(needed, pool.pages + max(GROWTH, pool.pages // 4)) if retention.paged else needed
             pages = min(ample, most, pool.most)
-            for state in pool.states:
+            for state in pool.with_scratch:
                 self._memory.grow(state.buffer, pages * state.page_bytes)
             pool.pages = pages
         return [page for page in range(pool.pages) if page not in used][:count]

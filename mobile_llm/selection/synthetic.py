@@ -24,7 +24,7 @@ from mobile_llm.weights.tensor import Tensor
 PERIOD = 61  # rows; a prime, so no mistake of a tile or a group lands on an equal row
 FAINT_ROW = 7  # its scales are subnormal halves
 FAINT = 3e-5
-WINDOW = 70  # positions; not whole pages
+WINDOW = 134  # positions; not whole pages, and enough for the queries of one page to see all of another
 # Kernels take these as arguments, so only whether they are 0 or 1 can shape a program.
 NUMBERS = {"eps": 1e-5, "scale": 0.75, "y_scale": 0.625, "softcap": 5.0, "temperature": 0.125, "magnitude": 1.125}
 
@@ -92,6 +92,8 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
         fields = {field.name: copy(getattr(value, field.name), field.name) for field in dataclasses.fields(value)}
         if isinstance(value, ops.Attention):
             fields["scale"] = value.cache.head_size**-0.5
+        if isinstance(value, ops.EncoderAttention):
+            fields["scale"] = value.head_size**-0.5
         return value.__class__(**fields)
 
     for op in graph.ops:

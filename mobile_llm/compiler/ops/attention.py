@@ -7,21 +7,21 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from mobile_llm.compiler import attention_launches as launches
+from mobile_llm.compiler.attention_launches import ENDLESS
 from mobile_llm.compiler.batch import SequenceState
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.evaluation import Evaluation
 from mobile_llm.compiler.ops.activations import softcap
 from mobile_llm.compiler.ops.rope import Rope
 from mobile_llm.compiler.ops.rowwise import rms_norm
-from mobile_llm.compiler.program import Argument, Buffer, Extent, Groups
+from mobile_llm.compiler.pages import pages_for
+from mobile_llm.compiler.program import Buffer, Extent, Groups
 from mobile_llm.graph import Floats, KVType, Op, ReferenceKV, Retention, State, node
 from mobile_llm.kernels import attention as kernels
-from mobile_llm.kernels import library
-from mobile_llm.kernels.abi import AS_FLOATS, PAGE
+from mobile_llm.kernels.abi import PAGE
 from mobile_llm.kernels.config import FEW_TOKENS
 
-ENDLESS = 1 << 24  # positions, for a window or split without limit
-JOINED_UNITS = 32  # blocks of 32 values that a group of attention_join takes
 KEY_BLOCK = 512  # keys that the reference scores at a time
 HALF_MAX = 65504.0
 HADAMARD = np.float32(32**-0.5) * np.float32(-1) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
@@ -89,6 +89,7 @@ class Attention(Op):
     softcap: float = 0.0  # if not 0, a scaled score s becomes softcap * tanh(s / softcap)
     temperature: float = 0.0  # q is multiplied by 1 + temperature * log(1 + position // temperature_period)
     temperature_period: int = 1
+    bidirectional_pictures: bool = False  # the tokens of a bidirectional Extension also see its later ones
 
     @cached_property
     def width(self) -> int:
@@ -108,17 +109,23 @@ class Attention(Op):
             return self.rope.rotate(x, positions) if self.rope and positions is not None else x
 
         results = []
-        for sequence, start, rows in run.sequences():
+        for extension, (sequence, start, rows) in zip(run.batch.extensions, run.sequences(), strict=True):
             positions = np.arange(start, start + rows.stop - rows.start)
+            turned_by = positions if extension.rope_positions is None else extension.rope_positions
+            both_ways = self.bidirectional_pictures and extension.bidirectional
             if self.k and self.v:
-                keys = heads(run[self.k][rows], self.k_norm, positions)
+                keys = heads(run[self.k][rows], self.k_norm, turned_by)
                 self.cache.store(run, sequence, start, keys, heads(run[self.v][rows], self.v_norm))
-            q = heads(run[self.q][rows], self.q_norm, positions)
+            q = heads(run[self.q][rows], self.q_norm, turned_by)
             q = q * self._query_scales(positions // self.temperature_period)[:, None, None]
-            results += [self._attend(run, sequence, q[group], positions[group]) for group in run.groups(len(q))]
+            results += [
+                self._attend(run, sequence, q[group], positions[group], both_ways) for group in run.groups(len(q))
+            ]
         return np.concatenate(results)
 
-    def _attend(self, run: Evaluation, sequence: SequenceState, q: Floats, positions: NDArray[np.intp]) -> Floats:
+    def _attend(
+        self, run: Evaluation, sequence: SequenceState, q: Floats, positions: NDArray[np.intp], both_ways: bool
+    ) -> Floats:
         """Online softmax over blocks of keys. q is [tokens, heads, head size], already scaled."""
         tokens, kv_heads, size = len(q), self.cache.kv_heads, self.cache.head_size
         q = q.reshape(tokens, kv_heads, -1, size).transpose(1, 0, 2, 3).reshape(kv_heads, -1, size)
@@ -132,7 +139,7 @@ class Attention(Op):
             keys, values = self.cache.load(run, sequence, first, last)
             distance = query_positions - np.arange(first, last)
             scores = softcap(q @ keys.transpose(0, 2, 1), self.softcap)
-            scores = np.where((distance >= 0) & (distance < window), scores, -np.inf)
+            scores = np.where(((distance >= 0) | both_ways) & (distance < window), scores, -np.inf)
             before, maximum = maximum, np.maximum(maximum, scores.max(axis=2, keepdims=True))
             weights, rescale = np.exp(scores - maximum), np.exp(before - maximum)
             denominator = denominator * rescale + weights.sum(axis=2, keepdims=True)
@@ -143,56 +150,84 @@ class Attention(Op):
         return (self.scale * (1 + self.temperature * np.log1p(periods))).astype(np.float32)
 
     def lower(self, b: Builder) -> None:
-        config, cache, rope, step = b.config, self.cache, self.rope, b.program.step
-        query_heads = self.width // cache.head_size
-        sharing, pairs = query_heads // cache.kv_heads, len(rope.frequencies) if rope else 0
-        norms = self.q_norm is not None, self.k_norm is not None, self.v_norm is not None
+        layer, cache = self._layer(b), self.cache
+        pieces = b.state_buffers(cache, cache.kv_heads, PAGE * layer.heads.position_bytes(b.config))
+        all_pages = [launches.Pages(buffer, b.page_table(cache), count, first) for buffer, first, count in pieces]
+        if not b.prefill or b.config.in_groups:
+            self._lower_decode(b, layer, all_pages)
+            return
+        forms = launches.result_forms(b, self, layer.heads)
+        result = b.result(self, forms)
+        for pages in all_pages:
+            if self.writes_state:
+                launches.store(b, layer, pages)
+                b.remember()
+            launches.prefill(b, layer, pages, self._packed_pages(b, layer.heads, pages), forms, result)
+
+    def _layer(self, b: Builder) -> launches.Layer:
+        cache, rope = self.cache, self.rope
         heads = kernels.Heads(
-            cache.head_size, sharing, b.kv, pairs, bool(rope and rope.neox), *norms, bool(self.softcap)
+            size=cache.head_size,
+            sharing=self.width // cache.head_size // cache.kv_heads,
+            kv=b.kv,
+            pairs=len(rope.frequencies) if rope else 0,
+            pair_distance=rope.pair_distance if rope else 1,
+            rope_axes=bool(rope and rope.axes),
+            q_norm=self.q_norm is not None,
+            k_norm=self.k_norm is not None,
+            v_norm=self.v_norm is not None,
+            softcap=bool(self.softcap),
         )
-        padded = kernels.padded_head(config, cache.head_size, b.kv)
-        shape = config.attention_shape(sharing, padded, b.tokens)
-        window, split = cache.window or ENDLESS, ENDLESS if b.prefill else b.program.split
-        splits = 1 if b.prefill else min(-(-b.context // split), -(-window // split) + 1)
-        tokens = config.chunk if b.prefill else FEW_TOKENS
-        partial = b.scratch("floats", 4 * tokens * splits * query_heads * kernels.partial_floats(padded))
-        rope_table = b.constant(b.once(rope, lambda: rope.table(b.context)) if rope else None)
         period = self.temperature_period if self.temperature else ENDLESS
         periods = np.arange(b.context // period + 1)
         scales = b.constant(b.once((self.scale, self.temperature, period), lambda: self._query_scales(periods)))
-        new_kv = [*b.floats(self.k), *b.floats(self.v), b.constant(self.k_norm), b.constant(self.v_norm)]
-        stores_itself = self.writes_state and b.tokens == 1 and shape.heads == sharing
+        return launches.Layer(
+            heads,
+            [*b.floats(self.q), b.constant(self.q_norm), scales, period, float(self.softcap)],
+            [*b.floats(self.k), *b.floats(self.v), b.constant(self.k_norm), b.constant(self.v_norm)],
+            [b.constant(b.once(rope, lambda: rope.table(b.context)) if rope else None), 0, 0, float(self.eps)],
+            behind=(cache.window or ENDLESS) - 1,
+            ahead=ENDLESS if self.bidirectional_pictures else 0,
+        )
 
-        def lower_piece(buffer: Buffer, first: int, kv_heads: int) -> None:
+    def _packed_pages(self, b: Builder, heads: kernels.Heads, pages: launches.Pages) -> Buffer | None:
+        """Room for an int8 copy of these pages. It grows with the cache of the graph that fills them."""
+        retention, page_bytes = self.cache.retention(b.context), 4 * heads.packed_words(b.config) * pages.kv_heads
+        fits = pages_for(retention, b.context, b.config.chunk) * page_bytes <= b.max_alloc
+        filled_here = any(op.writes_state and op.state is self.cache for op in b.graph.ops)
+        if fits and filled_here and launches.takes_int8(b, self):
+            return b.scratch_pages(retention, page_bytes)
+        return None
+
+    def _lower_decode(self, b: Builder, layer: launches.Layer, all_pages: list[launches.Pages]) -> None:
+        config, heads, step, window = b.config, layer.heads, b.program.step, layer.behind + 1
+        query_heads, shape = self.width // heads.size, kernels.decode_shape(config, heads, b.tokens)
+        split = ENDLESS if b.prefill else b.program.split
+        splits = 1 if b.prefill else min(-(-b.context // split), -(-window // split) + 1)
+        tokens = config.chunk if b.prefill else FEW_TOKENS
+        partial = b.scratch("floats", 4 * tokens * splits * query_heads * heads.partial_floats(config))
+        stores_itself = self.writes_state and b.tokens == 1 and shape.heads == heads.sharing
+
+        def lower_piece(pages: launches.Pages) -> None:
             def groups(n: Extent) -> Groups:
                 """Each sequence's tokens fill tiles of their own, so each may leave its last one ragged."""
                 tiles = (n.tokens + n.sequences * (shape.tokens - 1)) // shape.tokens
-                return kv_heads * sharing // shape.heads, tiles, min(n.last_split + 1, splits)
+                return pages.kv_heads * heads.sharing // shape.heads, tiles, min(n.last_split + 1, splits)
 
-            where: list[Argument] = [buffer, b.page_table(cache), kv_heads, first, rope_table, float(self.eps)]
             if self.writes_state and not stores_itself:
-                store = kernels.store(config, heads)
-                b.launch(store, [step, *new_kv, *where], lambda n: (kv_heads, -(-n.tokens // config.store_tokens), 1))
+                launches.store(b, layer, pages)
                 b.remember()
-            queries: list[Argument] = [*b.floats(self.q), b.constant(self.q_norm), scales, period, float(self.softcap)]
-            arguments = [step, *queries, *new_kv, *where, window, split, splits, query_heads, partial]
-            b.launch(kernels.attention(config, heads, shape, stores=stores_itself), arguments, groups)
+            arguments = [step, *layer.queries, *layer.rope, *pages.arguments, *layer.new_kv]
+            arguments += [window, split, splits, query_heads, partial]
+            b.launch(kernels.decode(config, heads, shape, stores=stores_itself), arguments, groups)
             if stores_itself:
                 b.remember()
 
-        for piece in b.state_buffers(cache, cache.kv_heads, kernels.page_bytes(padded, b.kv)):
-            lower_piece(*piece)
-
-        forms = AS_FLOATS if cache.head_size % 32 else b.wanted(self)
-        sizes = {"HEAD_SIZE": cache.head_size, "PADDED": padded, "PARTIAL": kernels.partial_floats(padded)}
-        across = query_heads * -(-cache.head_size // 32)
-        if config.in_groups and not b.prefill:
-            lanes = config.lanes_for(config.most_splits)
-            merge = library.simple(config, "attention_merge", "", lanes, FORMS=forms, **sizes)
-        else:
-            sizes |= {"UNITS": JOINED_UNITS, "ONE_SPLIT": config.in_groups}
-            merge = library.simple(config, "attention_join", FORMS=forms, **sizes)
-            across = -(-across // JOINED_UNITS)
+        for pages in all_pages:
+            lower_piece(pages)
+        forms = launches.result_forms(b, self, heads)
+        merge, blocks = kernels.merge(config, heads, forms, b.prefill)
+        across = -(-query_heads * -(-heads.size // 32) // blocks)
         arguments = [step, partial, window, split, splits, query_heads, *b.result(self, forms)]
         b.launch(merge, arguments, lambda n: (across, n.tokens, 1))
 

@@ -14,14 +14,20 @@ class Rope:
     frequencies: Floats  # [pairs]
     neox: bool  # pair i is (i, i + pairs); otherwise it is (2i, 2i + 1)
     magnitude: float = 1.0  # multiplies the sine and the cosine
+    axes: tuple[int, ...] | None = None  # for each pair, which of a token's rope positions turns it
 
     @property
     def pair_distance(self) -> int:
         return len(self.frequencies) if self.neox else 1
 
+    @property
+    def _axes(self) -> list[int]:
+        return list(self.axes or [0] * len(self.frequencies))
+
     def rotate(self, x: Floats, positions: NDArray[np.intp]) -> Floats:
-        """x is [tokens, heads, head size]. Angles are float64, which keeps them exact at any position."""
-        angles = positions[:, None, None] * self.frequencies.astype(np.float64)
+        """x is [tokens, heads, head size], and positions [tokens] or [tokens, axis]. Float64 keeps any angle exact."""
+        by_pair = positions[:, None] if positions.ndim == 1 else positions[:, self._axes]
+        angles = by_pair[:, None] * self.frequencies.astype(np.float64)
         cos, sin = ((wave(angles) * self.magnitude).astype(np.float32) for wave in (np.cos, np.sin))
         return rotate(x, cos, sin, self.pair_distance)
 
@@ -31,7 +37,7 @@ class Rope:
         angles = positions[:, None] * self.frequencies.astype(np.float64)
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         table[:ROPE_STEP] *= self.magnitude
-        return table.astype(np.float32)
+        return np.concatenate([[self._axes * 2], table]).astype(np.float32)
 
 
 def rotate(x: Floats, cos: Floats, sin: Floats, pair_distance: int) -> Floats:

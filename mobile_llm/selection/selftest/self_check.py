@@ -27,6 +27,7 @@ from mobile_llm.selection.targets import Target
 
 LOUD = 1e5  # beyond half precision
 LOUD_HEAD = 300.0  # in queries and keys, whose product is then beyond it too
+ENCODER_TOKENS = 512  # enough for every kind of page; the reference's time grows with their square
 WRONG = 1e9  # the error of a result that is not a number, a guard value overwritten, or a wrong choice of candidates
 CHOOSING_KERNELS = ("top_peaks", "top_select")
 BUILDING, CHECKING = "Building kernels", "Checking kernels"
@@ -56,6 +57,11 @@ def examine(target: Target, parcel: tuple[list[Op], Graph], kv: KVType) -> dict[
 def steps(config: KernelConfig, buckets: list[int], op: Op) -> Iterator[Step]:
     """Ragged and full counts of tokens in each bucket. What has a past also goes across a KV split and its window."""
     ragged = {bucket: bucket * 5 // 8 | 1 for bucket in buckets}
+    if isinstance(op, ops.EncoderAttention):
+        for bucket in buckets:
+            tokens = min(bucket, ENCODER_TOKENS)
+            yield from (Step(bucket, tokens, company=tokens // 5), Step(bucket, tokens * 5 // 8 | 1, loud=True))
+        return
     if not op.state:
         for bucket in buckets:
             yield from (Step(bucket, ragged[bucket]), Step(bucket, bucket, loud=True))
@@ -79,10 +85,12 @@ class Past:
         cache.allowance = lambda taken: 1 << 40
         cache.reserve(self.other, 1)
 
-    def batch(self, step: Step, tokens: list[int]) -> Batch:
+    def batch(self, step: Step, tokens: list[int], op: Op) -> Batch:
         """A loud step is made on a fork: beside such a key, later scores would be ill-conditioned."""
         own = self.cache.fork(self.own) if step.loud else self.own
         extensions = [Extension(self.other, tokens[: step.company]), Extension(own, tokens[step.company :])]
+        if step.company and isinstance(op, ops.Attention):
+            extensions[1] = _as_picture(extensions[1], bidirectional=step.bucket > FEW_TOKENS)
         batch = Batch([each for each in extensions if each.tokens], prefill=step.bucket > FEW_TOKENS)
         for extension in batch.extensions:
             self.cache.reserve(extension.sequence, len(extension.tokens))
@@ -117,7 +125,7 @@ class Check:
                     self._try_head(group[0], works[group[0]][step.bucket], step)
                     continue
                 tokens = self._tokens(group[0], step.count)
-                batches = [past.batch(step, tokens) for past in pasts]
+                batches = [past.batch(step, tokens, group[0]) for past in pasts]
                 for op in group:
                     self._try(op, works[op][step.bucket], step, *batches)
             done += len(group)
@@ -139,8 +147,11 @@ class Check:
     def _try(self, op: Op, work: Work, step: Step, batch: Batch, same_batch: Batch) -> None:
         """`same_batch` has the reference's pages."""
         reference = Reference(same_batch, self.kv, self.host.page)
-        attends = isinstance(op, ops.Attention)
-        reference.values = self._feed(work, step, step.count, heads=attends)
+        attends = isinstance(op, ops.Attention | ops.EncoderAttention)
+        reference.int8_attention = any(launch.kernel.name == "attention_pack" for launch in work.launches)
+        # Every token of an encoder would see a loud key, and its scores would be ill-conditioned.
+        only_loud = op.q if isinstance(op, ops.EncoderAttention) else None
+        reference.values = self._feed(work, step, step.count, heads=attends, only_loud=only_loud)
         self._launch(work.launches, batch)
         for result, holder in work.results:
             self._compare(work.name, holder, step, *reference.expect(result), whole=attends)
@@ -188,14 +199,16 @@ class Check:
                 return False
         return True
 
-    def _feed(self, work: Work, step: Step, count: int, *, heads: bool) -> dict[Op, Floats]:
+    def _feed(
+        self, work: Work, step: Step, count: int, *, heads: bool, only_loud: Op | None = None
+    ) -> dict[Op, Floats]:
         """Writes inputs that int8 holds exactly, so that no rounding of them needs an allowance, and guards results."""
         images = {_buffer(holder): values.guarded(_buffer(holder)) for _, holder in work.inputs + work.results}
         known: dict[Op, Floats] = {}
         bf16 = any(launch.kernel.name == "round_bf16" for launch in work.launches)
         for op, holder in work.inputs:
             if op not in known:
-                known[op] = self._draw(count, op.width, step.loud, heads, bf16)
+                known[op] = self._draw(count, op.width, step.loud and only_loud in (None, op), heads, bf16)
             cells = self._cells(images[_buffer(holder)], holder, step.bucket, known[op].shape)
             cells[...] = known[op].view(np.uint32) if isinstance(holder, Place) else values.to_q8(known[op])
         self._write(images)
@@ -251,6 +264,12 @@ class Check:
 
     def _note(self, name: str, error: float) -> None:
         self.errors[name] = max(self.errors[name], WRONG if math.isnan(error) else min(error, WRONG))
+
+
+def _as_picture(extension: Extension, *, bidirectional: bool) -> Extension:
+    positions = extension.sequence.length + np.arange(len(extension.tokens))
+    on_axes = np.stack([positions, positions // 2, positions // 3], axis=1)
+    return extension._replace(bidirectional=bidirectional, rope_positions=on_axes)
 
 
 def _buffer(holder: Place | Buffer) -> Buffer:

@@ -9,6 +9,8 @@
 // Registers hold sums for TOGETHER queries; a further pass finds the chunk in the cache. The last may be padded.
 #define ROOM (CEIL_DIV(QUERIES, TOGETHER) * TOGETHER)
 #define EACH_PASS for (int first = 0; first < (ROOM == TOGETHER ? 1 : ROOM + (split_size & 31)); first += TOGETHER)  // as in gpu/block.cl
+#define page_of(table, position, head) (cache + page_offset(step, table, (position) / PAGE, PAGE, kv_heads, head))
+#define VALUE_CODES (PAGE * CODE_BYTES)
 #define EACH_QUERY(body) EACH_OF(i, TOGETHER, body)
 
 // Scores of the VECTOR positions from `position` on. Pages are too short for a CPU's own prefetcher, so as the
@@ -47,8 +49,8 @@ INLINE void mix_page(floats *sums, local const float *weights, global const ucha
 }
 
 KERNEL void attention(GROUP_IDS global const int *step, global const float *q, int q_at, int q_stride,
-                      global const float *q_norm, global const float *q_scales, int period, float cap, NEW_KV, CACHE,
-                      int window, int split_size, int splits, int heads, global float *partial) {
+                      global const float *q_norm, global const float *q_scales, int period, float cap, ROPE, float eps, CACHE,
+                      NEW_KV, int window, int split_size, int splits, int heads, global float *partial) {
     local floats queries[ROOM * COLUMNS], mixed[SLICES * ROOM * COLUMNS];
     local floats scores[MAX(ROOM * CHUNK, 2 * PADDED) / VECTOR];
     local float maxima[QUERIES], denominators[QUERIES], rescale[ROOM];
@@ -70,7 +72,7 @@ KERNEL void attention(GROUP_IDS global const int *step, global const float *q, i
     int first_partial = (token * splits + group_z) * heads + head;
 
 #if STORES  // a single token: only the group whose split ends with it reads its key and value
-    if (to == position + 1) store_kv(scores, step, kv_head, token, PASS_NEW_KV, PASS_CACHE);
+    if (to == position + 1) store_kv(scores, step, kv_head, token, PASS_NEW_KV, PASS_ROPE, eps, PASS_CACHE);
     sync_global();
 #endif
     // Query i is head i % HEADS of token i / HEADS. Tokens past the last repeat it.
@@ -86,7 +88,7 @@ KERNEL void attention(GROUP_IDS global const int *step, global const float *q, i
     for (int i = 0; i < QUERIES; i++) {
         int own = MIN(i / HEADS, last);
         prepare_head((local float *)queries + i * PADDED, q + own * q_stride + i % HEADS * HEAD_SIZE, rescale[i], Q_NORM,
-                     q_norm, PAIRS, rope_table, position + own);
+                     q_norm, PAIRS, step, token + own, PASS_ROPE);
     }
     hadamard((local float *)queries, QUERIES * PADDED);
 
