@@ -56,7 +56,10 @@ def test_attention_of_every_head_size_and_ratio(path):
 
 @on_paths("native")
 def test_scores_far_beyond_the_range_of_a_half(path):
-    """Products of queries and keys near 300 reach 1e6, where even a float's rounding shows in a near tie."""
+    """Scores are sums of 128 terms that reach 1e5, where a float's step is 2^-7, so each is off by about 0.03.
+
+    In a near tie, two scores that differ by 0.1 too much move a weight by 0.025, between values that are 2 apart: 0.05.
+    """
     rng = np.random.default_rng(1)
     values = rng.integers(290, 310, (INPUT_ROWS, 512)) * rng.choice([-1, 1], (INPUT_ROWS, 512))
     q, k, v = ops.Embed(float_tensor(values)).split(256, 128, 128)

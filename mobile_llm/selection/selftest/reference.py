@@ -11,12 +11,20 @@ from mobile_llm.weights.tensor import Tensor
 
 # Of a value's usual size. Float32 in any order of summing stays well inside it, even rounding toward zero.
 TOLERANCE = 3e-4
-# Of a token's whole result: a key that lies between two of the cache's levels may round either way.
-ATTENTION_TOLERANCE = {"f16": 4e-3, "q8_0": 3e-2, "q4_0": 0.15}
+# Of a token's whole result, as a root mean square. A value that lies between two of the cache's levels may round either
+# way, and a token that attends to one position alone then shows a whole level in one of a head's 32 or more values.
+# For values of up to 4 times the usual size, a level is 4 / 1024 as a half, 4 / 127 in q8_0 and 4 / 8 in q4_0. Over
+# sqrt(32) that is 7e-4, 5.6e-3 and 0.088. The finer two also leave room for a second such value.
+ATTENTION_TOLERANCE = {"f16": 2e-3, "q8_0": 1.5e-2, "q4_0": 0.1}
+# More, with int8 products. Rounding takes 0.6% (rms) from each of normal queries, keys and values, and 0.5% from the
+# weights: 1.2% together. Twice that leaves room for the worst of several hundred tokens.
+INT8_ATTENTION_TOLERANCE = 0.025
 
 
 class Reference(Evaluation):
     """Any operation of a synthetic model, from given `values` of those before it."""
+
+    int8_attention = False  # whether the kernels on trial have int8 products
 
     def product(self, x: Floats, weight: Tensor) -> Floats:
         return _repeated(x @ _pattern(weight).T, weight)
@@ -33,8 +41,9 @@ class Reference(Evaluation):
     def _allowed(self, op: Op) -> Floats:
         usual = _rms(self[op])
         match op:
-            case ops.Attention():
-                return np.float32(ATTENTION_TOLERANCE[self.kv]) * usual
+            case ops.Attention() | ops.EncoderAttention():
+                stored = ATTENTION_TOLERANCE[self.kv if op.state else "f16"]
+                return np.float32(stored + self.int8_attention * INT8_ATTENTION_TOLERANCE) * usual
             case ops.Head():
                 return TOLERANCE * (_usual_product(self[op.x], op.weight) + op.softcap / 100)
             case ops.Matmul():
