@@ -140,8 +140,9 @@ class Sampler:
             rank = self._bounded_rank(ranked, ceiling, self.vocabulary - len(ranked))
             return None if rank is None else int(tokens[rank])
         allowed: list[int] = []
+        ids = tokens.tolist()
         for start, stop in ((0, min(FIRST_TESTED, len(ranked))), (FIRST_TESTED, len(ranked))):
-            allowed += [index for index in range(start, stop) if self._allows(self.constraint, int(tokens[index]))]
+            allowed += [index for index in range(start, stop) if self._allows(self.constraint, ids[index])]
             untested = float(ranked[stop]) if stop < len(ranked) else ceiling
             rank = self._bounded_rank(ranked[allowed], untested, self.vocabulary - stop)
             if rank is not None:

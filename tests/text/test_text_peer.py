@@ -81,7 +81,10 @@ def test_random_text_as_llama_cpp(name, pre):
         not pre or "{Lu}" not in PRE_TOKENIZERS[pre].pattern
     ):  # llama.cpp's form of these rules knows the case of ASCII letters only
         atoms += ["É", "é", "Привет"]
-    if "deepseek-coder" in (name, pre):  # its range of ideographs holds this space, which llama.cpp replaces before matching
+    if "deepseek-coder" in (
+        name,
+        pre,
+    ):  # its range of ideographs holds this space, which llama.cpp replaces before matching
         atoms.remove("\u3000")
     rng = random.Random(1)
     texts = ["".join(rng.choices(atoms, k=rng.randrange(1, 40))) for _ in range(600)]

@@ -16,7 +16,7 @@ from mobile_llm.text.schema.compiler import Schema
 from mobile_llm.text.schema.numbers import ANY_DECIMAL
 from mobile_llm.text.schema.rules import Array, Choice, Literals, Number, Object, Rule, String
 from mobile_llm.text.schema.strings import BACKSLASH, CHARACTER, QUOTE, InPattern, InString, in_pattern, in_string
-from mobile_llm.text.schema.unique import can_differ, value_of
+from mobile_llm.text.schema.unique import can_differ, remainders, value_of
 
 MAX_REMEMBERED = 100_000  # frames, summed over the remembered transitions
 MAX_OPEN = 1024  # frames in a state and its insides: a byte takes time for each
@@ -344,7 +344,7 @@ class Automaton:
             yield InKey(at, text, CHARACTER[frame.owed][byte])
 
     def split(self, state: State) -> tuple[float, State | None]:
-        """How many characters of any plain text may come next (-1 outside strings), and the frames that ask more."""
+        """How many characters of any plain text may come next (-1 outside strings), and the frames in no string."""
         if state.parts:
             return state.parts
         room, others = -1.0, list[Frame]()
@@ -354,12 +354,12 @@ class Automaton:
                 room = max(room, inner_room)
                 others += [InValue(inner, frame.after)] if inner else []
             elif isinstance(frame, InDistinct):
-                inner_room = self.split(frame.value)[0]  # a string with an end in sight may be forced into a duplicate
-                room = max(room, inner_room if inner_room == math.inf else min(inner_room, 0))
+                inner_room = self.split(frame.value)[0]
+                may_repeat = 0 < inner_room < math.inf and remainders(frame.text, frame.taken) != []
+                room = max(room, 0 if may_repeat else inner_room)
                 others.append(frame)
-            elif isinstance(frame, InPattern):
-                room = max(room, 0 if not frame.owed else -1)
-                others.append(frame)
+            elif isinstance(frame, InPattern) and not frame.owed:
+                room = max(room, 0)
             elif isinstance(frame, InString) and not frame.owed:
                 room = max(room, frame.rule.longest - frame.length)
             elif isinstance(frame, InKey) and frame.owed == "":

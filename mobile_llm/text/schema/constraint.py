@@ -1,7 +1,6 @@
 """From bytes to tokens: a schema's automaton, walked over a vocabulary."""
 
 import functools
-import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -14,9 +13,11 @@ from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.schema.automaton import Automaton, InDistinct, State, frames_within
 from mobile_llm.text.schema.compiler import Schema
 from mobile_llm.text.schema.mask_keys import MaskKeys
-from mobile_llm.text.schema.unique import open_string, strings_in
+from mobile_llm.text.schema.strings import InPattern
+from mobile_llm.text.schema.unique import remainders
 
 MAX_MASKS = 256  # remembered at once, at a bit a token
+MAX_TRANSITIONS = 16_384  # remembered at once, from a state by a whole token
 NOT_PLAIN = np.iinfo(np.int32).max
 QUOTES_OR_ESCAPES = re.compile(rb'["\\]')
 ENDS_A_STRING = re.compile(rb'([^"\\]*")[,:}\]\s]')  # as JSON does, unlike the quote that opens a quotation
@@ -61,6 +62,11 @@ class Vocabulary:
         self.token_bytes = token_bytes
         self.automaton = Automaton()
         self.masks: dict[State, NDArray[np.uint8]] = {}
+        self.after = functools.lru_cache(MAX_TRANSITIONS)(self._after)
+
+    def _after(self, state: State, token: int) -> State | None:
+        text = self.token_bytes[token]
+        return self.automaton.read(state, text) if text else None
 
     def trie(self, tokens: Iterable[int]) -> Trie:
         return Trie(sorted(tokens, key=self.token_bytes.__getitem__))
@@ -85,6 +91,25 @@ class Vocabulary:
         return np.fromiter(lengths, np.int32, len(self.token_bytes))
 
     @functools.cached_property
+    def code_points(self) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.uint32]]:
+        """The plain tokens of whole characters, where each begins among the code points, and those of all in a row.
+
+        A token that ends in U+FFFD may end inside a character, and is left to `unfinished_tokens`.
+        """
+        tokens = np.flatnonzero(self.plain_lengths != NOT_PLAIN)
+        text = b"\0".join(map(self.token_bytes.__getitem__, tokens.tolist())).decode(errors="replace")
+        codes, lengths = np.frombuffer(text.encode("utf-32-le"), "<u4"), self.plain_lengths[tokens]
+        starts = np.cumsum(lengths + 1) - lengths - 1
+        is_whole = codes[starts + lengths - 1] != 0xFFFD
+        return tokens[is_whole], starts[is_whole], codes
+
+    @functools.cached_property
+    def unfinished_tokens(self) -> Trie:
+        is_unfinished = self.plain_lengths != NOT_PLAIN
+        is_unfinished[self.code_points[0]] = False
+        return self.trie(np.flatnonzero(is_unfinished).tolist())
+
+    @functools.cached_property
     def mask_keys(self) -> MaskKeys:
         return MaskKeys(self.automaton, self.token_bytes)
 
@@ -92,7 +117,7 @@ class Vocabulary:
         mask = self.cached_mask(self.mask_keys.state(state))
         if state.has_distinct:
             for token in np.flatnonzero(mask & self.may_repeat(state)).tolist():
-                mask[token] = self.automaton.read(state, self.token_bytes[token]) is not None
+                mask[token] = self._after(state, token) is not None
         return mask
 
     def may_repeat(self, state: State) -> NDArray[np.bool_]:
@@ -101,14 +126,11 @@ class Vocabulary:
             return np.ones(len(self.token_bytes), np.bool_)
         suspects = self.plain_lengths == NOT_PLAIN
         for frame in frames_within(state):
-            if isinstance(frame, InDistinct) and (written := open_string(frame.text)) is not None:
-                try:
-                    start = json.loads(b'"%s"' % written)
-                except ValueError:  # it ends inside a character
+            if isinstance(frame, InDistinct):
+                if (rests := remainders(frame.text, frame.taken)) is None:
                     return np.ones(len(self.token_bytes), np.bool_)
-                for earlier in strings_in(frame.taken):
-                    if earlier.startswith(start):
-                        suspects[self.beginnings(earlier[len(start) :].encode(errors="replace"))] = True
+                for rest in rests:
+                    suspects[self.beginnings(rest.encode(errors="replace"))] = True
         return suspects
 
     def beginnings(self, text: bytes) -> list[int]:
@@ -133,12 +155,24 @@ class Vocabulary:
         else:
             mask = self.plain_lengths <= int(min(room, NOT_PLAIN - 1))
             mask[self.walk(self.quoting_tokens, state)] = True
+            for frame in frames_within(state):
+                if isinstance(frame, InPattern) and not frame.owed:
+                    mask[self.matching(frame)] = True
+                    mask[self.walk(self.unfinished_tokens, state)] = True
         if others:
             mask[self.walk(self.every_token, others)] = True
         if len(self.masks) >= MAX_MASKS:
             del self.masks[next(iter(self.masks))]
         self.masks[state] = np.packbits(mask)
         return mask
+
+    def matching(self, frame: InPattern) -> NDArray[np.intp]:
+        """The plain tokens of whole characters that a pattern allows next. All are run through it at once."""
+        assert frame.rule.pattern
+        tokens, starts, codes = self.code_points
+        lengths = self.plain_lengths[tokens]
+        distances = frame.rule.pattern.distances_after(frame.node, codes, starts, lengths)
+        return tokens[lengths + distances < frame.rule.longest - frame.length + 1]
 
     def walk(self, trie: Trie, state: State) -> list[int]:
         allowed, pending, step = [], [(trie, state)], self.automaton.step
@@ -179,7 +213,7 @@ class Constraint:
         text = self.vocabulary.token_bytes[token]
         if not text or text[0] not in self.state.next_bytes:
             return False
-        return bool(len(text) <= self.room and PLAIN.fullmatch(text)) or self.after(token) is not None
+        return bool(len(text) <= self.room and PLAIN.fullmatch(text)) or bool(self.vocabulary.after(self.state, token))
 
     def closing_instead(self, token: int, ends_turn: bool) -> int | None:
         """If this token would end a string in a way that the schema forbids, one that only closes the string.
@@ -207,5 +241,4 @@ class Constraint:
         self.state, self.room = state, self.vocabulary.automaton.split(state)[0]
 
     def after(self, token: int) -> State | None:
-        text = self.vocabulary.token_bytes[token]
-        return self.vocabulary.automaton.read(self.state, text) if text else None
+        return self.vocabulary.after(self.state, token)

@@ -113,7 +113,8 @@ class Range:
             return False
         if not self.bounded:
             return True
-        units = int(Fraction(text.decode()) * 10**self.places)
+        whole, _, fraction = text.partition(b".")
+        units = int(whole + fraction) * 10 ** (self.places - len(fraction))
         return self.low <= units <= self.high and units % self.step == 0
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import regex
+from numpy.typing import NDArray
 
 MAX_NODES = 50_000  # of the nondeterministic automaton
 MAX_STEPS = 2_000_000  # of the subset construction, which can take exponential time
@@ -81,6 +82,30 @@ class Pattern:
             target = self.next[state].get(self.classes[interval])
             if target is not None and self.distance[target] < most + 1:
                 yield target
+
+    def distances_after(
+        self, state: int, codes: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]
+    ) -> NDArray[np.float64]:
+        """For each text codes[start : start + length], read from `state`: the distance of the state that it reaches."""
+        table, distance, classes = self._arrays
+        result = np.full(len(starts), np.inf)
+        alive, states, read = np.arange(len(starts)), np.full(len(starts), state), 0
+        while len(alive):
+            states = table[states, classes[np.searchsorted(self.edges, codes[starts[alive] + read], "right") - 1]]
+            read += 1
+            ended = lengths[alive] == read
+            result[alive[ended]] = distance[states[ended]]
+            going = ~ended & (distance[states] < np.inf)
+            alive, states = alive[going], states[going]
+        return result
+
+    @functools.cached_property
+    def _arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray[np.intp]]:
+        """`next`, `distance` and `classes`. Index -1 is a last state that never accepts, and the unused class."""
+        table = np.full((len(self.next), max(self.classes) + 2), -1, np.int32)
+        states = np.repeat(np.arange(len(self.next)), list(map(len, self.next)))
+        table[states, [each for row in self.next for each in row]] = [to for row in self.next for to in row.values()]
+        return table, np.array([*self.distance, np.inf]), np.array(self.classes)
 
     def matches(self, text: str) -> bool:
         state: int | None = 0

@@ -4,6 +4,7 @@ An unfinished value may go on only while some ending makes it differ from those 
 nearly always does.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -76,10 +77,19 @@ def endings(step: Step, state: "State", text: bytes, budget: int) -> Iterator[by
             choices.append(moves(*move))
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    """All those in an `identity`, keys included."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, tuple | frozenset):
-        for item in value:
-            yield from strings_in(item)
+def remainders(text: bytes, seen: frozenset[Any]) -> list[str] | None:
+    """Inside a string: how it would go on to spell one that is in `seen`. None if `text` ends inside a character."""
+    try:
+        start = json.loads(b'"%s"' % (open_string(text) or b""))
+    except ValueError:
+        return None
+    return [earlier[len(start) :] for earlier in strings_in(seen) if earlier.startswith(start)]
+
+
+@functools.lru_cache(16)
+def strings_in(seen: frozenset[Any]) -> list[str]:
+    """All those in a set of identities, keys included."""
+    values = list(seen)
+    for value in values:
+        values += value if isinstance(value, tuple | frozenset) else ()
+    return [value for value in values if isinstance(value, str)]
