@@ -150,6 +150,22 @@ def frames_within(state: State) -> Iterator[Frame]:
                 states.append(frame.value)
 
 
+def open_patterns(state: State) -> Iterator[InPattern]:
+    """The frames that are in a string with a pattern, between two characters."""
+    return (frame for frame in frames_within(state) if isinstance(frame, InPattern) and not frame.owed)
+
+
+def repeats(state: State) -> list[bytes] | None:
+    """Inside a string: the texts with which it would go on to repeat an earlier one. None inside a character."""
+    texts = []
+    for frame in frames_within(state) if state.has_distinct else ():
+        if isinstance(frame, InDistinct):
+            if (rests := remainders(frame.text, frame.taken)) is None:
+                return None
+            texts += [rest.encode(errors="replace") for rest in rests if rest]
+    return texts
+
+
 def check_width(state: State) -> None:
     if len(list(islice(frames_within(state), MAX_OPEN + 1))) > MAX_OPEN:
         raise MobileLLMError(
@@ -344,7 +360,10 @@ class Automaton:
             yield InKey(at, text, CHARACTER[frame.owed][byte])
 
     def split(self, state: State) -> tuple[float, State | None]:
-        """How many characters of any plain text may come next (-1 outside strings), and the frames in no string."""
+        """How many characters of any plain text may come next (-1 outside strings), and the frames in no string.
+
+        Text that spells out an earlier, distinct value may have less room: see `repeats`.
+        """
         if state.parts:
             return state.parts
         room, others = -1.0, list[Frame]()
@@ -354,9 +373,7 @@ class Automaton:
                 room = max(room, inner_room)
                 others += [InValue(inner, frame.after)] if inner else []
             elif isinstance(frame, InDistinct):
-                inner_room = self.split(frame.value)[0]
-                may_repeat = 0 < inner_room < math.inf and remainders(frame.text, frame.taken) != []
-                room = max(room, 0 if may_repeat else inner_room)
+                room = max(room, self.split(frame.value)[0])
                 others.append(frame)
             elif isinstance(frame, InPattern) and not frame.owed:
                 room = max(room, 0)

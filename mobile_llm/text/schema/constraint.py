@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.text.schema.automaton import Automaton, InDistinct, State, frames_within
+from mobile_llm.text.schema.automaton import Automaton, State, open_patterns, repeats
 from mobile_llm.text.schema.compiler import Schema
 from mobile_llm.text.schema.mask_keys import MaskKeys
-from mobile_llm.text.schema.strings import InPattern
-from mobile_llm.text.schema.unique import remainders
+from mobile_llm.text.schema.strings import InPattern, fits_pattern
 
 MAX_MASKS = 256  # remembered at once, at a bit a token
 MAX_TRANSITIONS = 16_384  # remembered at once, from a state by a whole token
@@ -122,15 +121,11 @@ class Vocabulary:
 
     def may_repeat(self, state: State) -> NDArray[np.bool_]:
         """The tokens that could make a duplicate. Plain text cannot, unless it goes on spelling an earlier string."""
-        if self.automaton.split(state)[0] < 0:
+        if self.automaton.split(state)[0] < 0 or (texts := repeats(state)) is None:
             return np.ones(len(self.token_bytes), np.bool_)
         suspects = self.plain_lengths == NOT_PLAIN
-        for frame in frames_within(state):
-            if isinstance(frame, InDistinct):
-                if (rests := remainders(frame.text, frame.taken)) is None:
-                    return np.ones(len(self.token_bytes), np.bool_)
-                for rest in rests:
-                    suspects[self.beginnings(rest.encode(errors="replace"))] = True
+        for text in texts:
+            suspects[self.beginnings(text)] = True
         return suspects
 
     def beginnings(self, text: bytes) -> list[int]:
@@ -155,10 +150,9 @@ class Vocabulary:
         else:
             mask = self.plain_lengths <= int(min(room, NOT_PLAIN - 1))
             mask[self.walk(self.quoting_tokens, state)] = True
-            for frame in frames_within(state):
-                if isinstance(frame, InPattern) and not frame.owed:
-                    mask[self.matching(frame)] = True
-                    mask[self.walk(self.unfinished_tokens, state)] = True
+            for frame in open_patterns(state):
+                mask[self.matching(frame)] = True
+                mask[self.walk(self.unfinished_tokens, state)] = True
         if others:
             mask[self.walk(self.every_token, others)] = True
         if len(self.masks) >= MAX_MASKS:
@@ -196,8 +190,16 @@ class Constraint:
                 "The last message is the assistant's, so the reply continues it, but the schema allows no such start.\n"
                 "End with a user's message, or with the beginning of the JSON."
             )
-        self.vocabulary, self.state = vocabulary, state
-        self.room = automaton.split(state)[0]  # characters of plain text that may come next; -1 outside strings
+        self.vocabulary = vocabulary
+        self.enter(state)
+
+    def enter(self, state: State) -> None:
+        self.state = state
+        self.room = self.vocabulary.automaton.split(state)[0]  # characters of plain text that fit; -1 outside strings
+        texts = repeats(state) if self.room > 0 else []
+        self.repeating = range(256) if texts is None else {text[0] for text in texts}  # first bytes that need a walk
+        only_patterns = self.room == 0 and not state.has_distinct
+        self.patterns = list(open_patterns(state)) if only_patterns else []
 
     @property
     def complete(self) -> bool:
@@ -213,7 +215,11 @@ class Constraint:
         text = self.vocabulary.token_bytes[token]
         if not text or text[0] not in self.state.next_bytes:
             return False
-        return bool(len(text) <= self.room and PLAIN.fullmatch(text)) or bool(self.vocabulary.after(self.state, token))
+        if len(text) <= self.room and text[0] not in self.repeating and PLAIN.fullmatch(text):
+            return True
+        if self.patterns and text.isascii() and PLAIN.fullmatch(text):  # this builds no states
+            return any(fits_pattern(frame, text) for frame in self.patterns)
+        return self.vocabulary.after(self.state, token) is not None
 
     def closing_instead(self, token: int, ends_turn: bool) -> int | None:
         """If this token would end a string in a way that the schema forbids, one that only closes the string.
@@ -238,7 +244,7 @@ class Constraint:
         state = self.after(token)
         if state is None:
             raise ValueError(f"the schema does not allow token {token} here")
-        self.state, self.room = state, self.vocabulary.automaton.split(state)[0]
+        self.enter(state)
 
     def after(self, token: int) -> State | None:
         return self.vocabulary.after(self.state, token)

@@ -89,28 +89,38 @@ class Pattern:
         """For each text codes[start : start + length], read from `state`: the distance of the state that it reaches."""
         table, distance, classes = self._arrays
         result = np.full(len(starts), np.inf)
-        alive, states, read = np.arange(len(starts)), np.full(len(starts), state), 0
-        while len(alive):
-            states = table[states, classes[np.searchsorted(self.edges, codes[starts[alive] + read], "right") - 1]]
+        states = table[state].take(classes.take(codes.take(starts)))
+        alive, read = np.arange(len(starts)), 1
+        while len(going := np.flatnonzero(states >= 0)):
+            alive, states = alive.take(going), states.take(going)
+            ended = np.flatnonzero(lengths.take(alive) == read)
+            result[alive.take(ended)] = distance.take(states.take(ended))
+            following = classes.take(codes.take(starts.take(alive) + read, mode="clip"))
+            states = table.take(states * table.shape[1] + following)
+            states[ended] = -1
             read += 1
-            ended = lengths[alive] == read
-            result[alive[ended]] = distance[states[ended]]
-            going = ~ended & (distance[states] < np.inf)
-            alive, states = alive[going], states[going]
         return result
 
     @functools.cached_property
-    def _arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray[np.intp]]:
-        """`next`, `distance` and `classes`. Index -1 is a last state that never accepts, and the unused class."""
-        table = np.full((len(self.next), max(self.classes) + 2), -1, np.int32)
+    def _arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray[np.unsignedinteger[Any]]]:
+        """`next`, with -1 where acceptance is out of reach; `distance`; and the class of every code point."""
+        unused, distance = max(self.classes) + 1, np.array(self.distance, np.float64)
+        table = np.full((len(self.next), unused + 1), -1, np.int32)
         states = np.repeat(np.arange(len(self.next)), list(map(len, self.next)))
         table[states, [each for row in self.next for each in row]] = [to for row in self.next for to in row.values()]
-        return table, np.array([*self.distance, np.inf]), np.array(self.classes)
+        table[distance[table] == np.inf] = -1
+        classes = np.array([unused if each < 0 else each for each in self.classes], np.min_scalar_type(unused))
+        return table, distance, classes.repeat(np.diff([*self.edges, END]))
+
+    def read(self, state: int, codes: Iterable[int]) -> int | None:
+        for code in codes:
+            if (target := self.next[state].get(self.classes[bisect_right(self.edges, code) - 1])) is None:
+                return None
+            state = target
+        return state
 
     def matches(self, text: str) -> bool:
-        state: int | None = 0
-        for code in map(ord, text):
-            state = None if state is None else next(self.targets(state, code, code, math.inf), None)
+        state = self.read(0, map(ord, text))
         return state is not None and self.accepting[state]
 
 

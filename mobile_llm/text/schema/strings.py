@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mobile_llm.text.schema.rules import String
@@ -95,6 +95,14 @@ def in_pattern(frame: InPattern, byte: int) -> Iterator[InPattern | None]:
             yield InPattern(rule, node, length, now_owed, begun)
         elif target is not None:
             yield InPattern(rule, target, length + (rule.longest < math.inf))
+
+
+def fits_pattern(frame: InPattern, codes: Sequence[int]) -> bool:
+    """Whether these characters may come next."""
+    pattern = frame.rule.pattern
+    assert pattern
+    node = pattern.read(frame.node, codes)
+    return node is not None and frame.length + len(codes) + pattern.distance[node] < frame.rule.longest + 1
 
 
 def code_points(begun: bytes, owed: str) -> tuple[int, int]:

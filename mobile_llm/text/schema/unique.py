@@ -23,7 +23,7 @@ WHOLE_STRINGS = re.compile(rb'(?:[^"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
 
 
 def value_of(text: bytes) -> Any:
-    return identity(json.loads(text))
+    return identity(json.loads(text.decode()))
 
 
 def open_string(text: bytes) -> bytes | None:
@@ -80,7 +80,7 @@ def endings(step: Step, state: "State", text: bytes, budget: int) -> Iterator[by
 def remainders(text: bytes, seen: frozenset[Any]) -> list[str] | None:
     """Inside a string: how it would go on to spell one that is in `seen`. None if `text` ends inside a character."""
     try:
-        start = json.loads(b'"%s"' % (open_string(text) or b""))
+        start = json.loads((b'"%s"' % (open_string(text) or b"")).decode())
     except ValueError:
         return None
     return [earlier[len(start) :] for earlier in strings_in(seen) if earlier.startswith(start)]
