@@ -85,8 +85,8 @@ class Child:
             if not self.process:
                 pipe, self._unread = subprocess.PIPE, bytearray()
                 try:
-                    self.process = subprocess.Popen(  # a new session is out of reach of Ctrl-C, and can be killed whole
-                        command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
+                    self.process = subprocess.Popen(  # its own group is out of reach of Ctrl-C, and can be killed whole
+                        command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, env=env, process_group=0
                     )
                 except OSError as error:
                     raise ChildInterrupted(f"could not start ({error})") from error
@@ -187,8 +187,11 @@ def run(
     child, last = Child(on_wait), None
     try:
         child.start([sys.executable, "-P", "-c", START, *map(str, sys.path)])
+        with contextlib.suppress(OSError):
+            if niceness and child.process:
+                os.setpriority(os.PRIO_PROCESS, child.process.pid, os.nice(0) + niceness)
         child.read_until(GREETING, limit)
-        child.send(pickle.dumps((os.getpid(), niceness, function, arguments)))
+        child.send(pickle.dumps((os.getpid(), function, arguments)))
         while True:
             (size,) = LENGTH.unpack(child.read(LENGTH.size, limit))
             kind, value = pickle.loads(child.read(size, limit))
@@ -243,8 +246,7 @@ def _serve() -> NoReturn:
     try:
         _to_parent.write(GREETING)
         _to_parent.flush()
-        parent, niceness, function, arguments = pickle.load(sys.stdin.buffer)
-        os.nice(niceness)
+        parent, function, arguments = pickle.load(sys.stdin.buffer)
         if os.getppid() == parent:
             _send(RESULT, function(*arguments))
     except Exception as error:

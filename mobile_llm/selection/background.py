@@ -19,7 +19,7 @@ class Preparation:
     """It ends with the process, and its children with it. What it has found by then is in the cache."""
 
     def __init__(self, start: Selector, held_bytes: int, may_work: Callable[[], bool]) -> None:
-        self.choice: Choice | None = None  # once it has ended, as far as it got
+        self.choice: Choice | None = None  # the best so far
         self.notice = ""
         self._effort = InBackground(may_work)
         request = replace(start.request, held_bytes=held_bytes)
@@ -39,7 +39,11 @@ class Preparation:
 
     def _prepare(self, selector: Selector) -> None:
         with contextlib.suppress(Postponed, MobileLLMError):  # the next start meets the same refusal, and tells it
-            self.choice = selector.select()
-            self.notice = NO_ROOM if self._effort.short_of_memory else self.choice.notice
+            for tunes in (False, True):
+                self._effort.tunes, selector = tunes, replace(selector, pending=False)
+                self.choice = selector.select()
+                self.notice = NO_ROOM if self._effort.short_of_memory else self.choice.notice
+                if not selector.pending:
+                    break
             if selector.settled and not selector.pending:
                 last_choice.save(selector.request, self.choice)

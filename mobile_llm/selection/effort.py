@@ -100,17 +100,18 @@ class InBackground(Effort):
     def __init__(self, may_work: Callable[[], bool]) -> None:
         super().__init__()
         self.stopping = threading.Event()
+        self.tunes = False  # not until the GPU and the CPU have been compared
         self.short_of_memory = False
         self._may_work = may_work
         self._timing_since: float | None = None
 
     def build(self, priority: Priority, work: Callable[[], Result]) -> Result:
-        self._wait_until(self._may_work)
+        self._wait_until(priority, self._may_work)
         return work()
 
     def time(self, priority: Priority, work: Callable[[], Result]) -> Result:
         while True:
-            self._wait_until(lambda: activity.idle_since(running_time() - QUIET_SECONDS) and self._may_work())
+            self._wait_until(priority, lambda: _is_quiet() and self._may_work())
             self._timing_since = running_time()
             try:
                 result = work()
@@ -126,11 +127,17 @@ class InBackground(Effort):
             raise Postponed
         if self._timing_since is not None and not activity.idle_since(self._timing_since):
             raise _Disturbed
-        return not activity.idle_since(running_time() - QUIET_SECONDS)
+        return not _is_quiet()
 
-    def _wait_until(self, ready: Callable[[], bool]) -> None:
+    def _wait_until(self, priority: Priority, ready: Callable[[], bool]) -> None:
+        if priority is Priority.TUNING and not self.tunes:
+            raise Postponed
         while not (self.stopping.is_set() or ready()):
             self.stopping.wait(LOOK_SECONDS)
         self.short_of_memory = ram.obtainable_bytes() < LEAST_RAM
         if self.stopping.is_set() or self.short_of_memory:
             raise Postponed
+
+
+def _is_quiet() -> bool:
+    return activity.idle_since(running_time() - QUIET_SECONDS)

@@ -110,15 +110,14 @@ class Loader:
 
     def has_better(self) -> bool:
         """Whether the background has found the other device faster. If so, `replace` moves the model there."""
-        if self._loaded and self.preparation and self.preparation.ended:
-            found, self.preparation = self.preparation, None
-            self._moving = bool(found.choice and found.choice.target and found.choice.on_gpu != self._loaded[0].on_gpu)
-            self._say(None if self._moving else found.notice)
+        if self._loaded and self.preparation and (found := self.preparation.choice):
+            self._moving |= bool(found.target) and found.on_gpu != self._loaded[0].on_gpu
+            self._say(None if self._moving else self.preparation.notice)
         return self._moving
 
     def finish_tuning(self) -> bool:
         """Does at once what was left to the background. If that finds anything better, `replace` takes it."""
-        if self._loaded and (self.preparation or self._selector.pending) and not self._selector.failures:
+        if self._loaded and self._selector.pending and not self._selector.failures:
             self._stop_preparing()
             request = replace(self.request, held_bytes=self._held_bytes())
             self._moving = Selector(request, Effort(self._progress)).select() != self._loaded[0]
@@ -205,7 +204,7 @@ class Loader:
 
     def _keep(self, choice: Choice, nbytes: int) -> None:
         """A choice with work left is made again in the background. One without is remembered."""
-        if self._selector.pending and not self._moving and disk_cache.can_save():
+        if self._selector.pending and disk_cache.can_save():
             self.preparation = Preparation(self._selector, nbytes, self._may_work)
             weakref.finalize(self, self.preparation.stop)
         elif self._selector.settled and not self._selector.pending:
