@@ -28,7 +28,8 @@ from gguf import GGMLQuantizationType as Type
 
 from mobile_llm.compiler import compile_graph, ops
 from mobile_llm.device.profile import Profile
-from mobile_llm.kernels import abi, attention, families, gpu_products
+from mobile_llm.graph import Graph
+from mobile_llm.kernels import abi, families, gpu_products
 from mobile_llm.kernels.config import MatrixShape
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import Kernel
@@ -124,7 +125,7 @@ def loop_costs(code: list[str], dots_in_step: int) -> tuple[int, int]:
 def matrix(config: GPUConfig, types: tuple[Type, ...], bucket: int, **features: Any) -> tuple[Kernel, MatrixShape]:
     layouts = tuple(map(layout_of, types))
     shape = config.matrix_shape(list(layouts), SIZE, SIZE, bucket)
-    return gpu_products.matrix(config, layouts, SIZE, shape, bucket, **features), shape
+    return gpu_products.matvec(config, layouts, shape, bucket, **features), shape
 
 
 def table(gpu: str, config: GPUConfig, decode: tuple[Type, ...], prefill: tuple[Type, ...], jobs: int = 1) -> Figures:
@@ -175,13 +176,12 @@ def other_kernels(config: GPUConfig) -> Iterator[tuple[str, Kernel]]:
         if not launch.kernel.name.startswith("mat"):
             yield launch.kernel.name, launch.kernel
     for size, sharing, kv in ATTENTION_CASES:
-        heads = attention.Heads(size, sharing, kv, size // 2, True, *[size > 96] * 2, *[size > 128] * 2)
-        for bucket in config.buckets:
-            shape = config.attention_shape(sharing, attention.padded_head(config, size, kv), bucket)
-            yield (
-                f"attention {size} x {sharing} {kv} {bucket}",
-                attention.attention(config, heads, shape, stores=bucket == 1),
-            )
+        heads = ops.Input("heads", size * (sharing + 2)).split(size * sharing, size, size)
+        attended = ops.Attention(*heads, ops.Cache(1, size), 1.0)
+        product = ops.Matmul(attended, (replace(head, type=Type.Q4_0, shape=(256, size * sharing)),))
+        for launch in compile_graph(Graph({"x": product}), config, 4096, kv, 1 << 30).launches:
+            if launch.kernel.name.startswith("attention"):
+                yield f"{launch.kernel.name} {size} x {sharing} {kv}", launch.kernel
 
 
 def matrix_kernels(config: GPUConfig, types: tuple[Type, ...]) -> Iterator[tuple[str, Kernel]]:

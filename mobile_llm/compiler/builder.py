@@ -42,10 +42,6 @@ def float_stride(width: int) -> int:
     return round_up(width, 32) + 16
 
 
-def forms_for(weights: tuple[Tensor, ...]) -> int:
-    return sum({AS_Q8 if layout_of(weight.type).quant else AS_FLOATS for weight in weights})
-
-
 class Builder:
     """Lowers one graph, a bucket at a time. What the buckets share is made `once`, and weights `pool.once`."""
 
@@ -161,12 +157,16 @@ class Builder:
         """Says that the last launch changed state."""
         self.bucket.remembering = len(self.launches)
 
+    def forms_for(self, weights: tuple[Tensor, ...]) -> int:
+        """The forms in which products with these weights read their input."""
+        return sum({self.config.input_form(layout_of(weight.type), self.tokens) for weight in weights})
+
     def wanted(self, op: Op) -> int:
         """The forms in which the users of a value read it."""
         forms = AS_FLOATS if op in self._kept else 0
         for user in self.users[op]:
             multiplies = user.matrices and user.inputs[0] is op and user is not self.graph.head
-            forms |= forms_for(user.matrices) if multiplies else AS_FLOATS
+            forms |= self.forms_for(user.matrices) if multiplies else AS_FLOATS
         return forms
 
     def new_floats(self, op: Op) -> Place:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
+from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8
 from mobile_llm.kernels.source import read
 from mobile_llm.weights.quants.layout import Layout
 
@@ -47,7 +48,6 @@ class KernelConfig(ABC):
     chunk: int  # the most tokens in a submission; a power of two above FEW_TOKENS
     split: int  # the fewest positions in a KV split of decode attention; a multiple of the attention's chunk
     most_splits: int  # of the context in decode attention
-    store_tokens: int  # whose keys and values one group stores
     in_groups: bool = False  # a GPU's: sizes are arguments where that saves builds, and prefill has its own kernel
 
     @property
@@ -67,6 +67,10 @@ class KernelConfig(ABC):
     def images(self) -> tuple[str, ...]:
         """The roles of the buffers that matrix kernels read as images."""
         return ()
+
+    def input_form(self, layout: Layout, bucket: int) -> int:
+        """How a product with such weights wants its input."""
+        return AS_Q8 if layout.quant else AS_FLOATS
 
     def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
         """Whether a launch on these weights wants its inputs rounded to BF16."""
@@ -90,10 +94,6 @@ class KernelConfig(ABC):
     @abstractmethod
     def unroll(self, layout: Layout, bucket: int) -> int:
         """How many of a step's blocks are written out in the inner loop."""
-
-    @abstractmethod
-    def attention_shape(self, sharing: int, padded: int, bucket: int) -> AttentionShape:
-        """For `sharing` query heads to a KV head, of `padded` values. Buckets up to FEW_TOKENS must agree."""
 
     @abstractmethod
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:

@@ -6,7 +6,12 @@ from dataclasses import replace
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.gpu import Axis, Change, GPUConfig
 
-MODULES = {"adreno": "kernels_adreno", "mali": "kernels_mali", "generic": "mobile_llm.kernels.generic"}
+MODULES = {
+    "adreno": "kernels_adreno",
+    "mali": "kernels_mali",
+    "generic": "mobile_llm.kernels.generic",
+    "baseline": "mobile_llm.kernels.baseline",
+}
 
 
 def configs(family: str, profile: Profile) -> list[GPUConfig]:

@@ -7,21 +7,18 @@ from typing import Any, Self
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels import abi
 from mobile_llm.kernels.config import (
-    FEW_TOKENS,
-    AttentionShape,
     KernelConfig,
     MatrixShape,
     largest_divisor,
     power_of_two_below,
 )
-from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read
+from mobile_llm.kernels.source import CL, Kernel, defines, read
 from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 Change = dict[str, Any]  # new values for fields of a config
 Axis = list[Change]
 
 LARGEST_BUFFER = 1 << 30  # kernels index with 32 bits
-MOST_QUERIES = 8  # of an attention group
 LANE_TOKENS = 8  # the most of a decode step that a lane has registers for
 PAIR_TABLE_BYTES = 1024
 STANDARDS = {"khr": "CL3.0", "qcom": "CL2.0"}  # that a dot product is built with
@@ -36,7 +33,7 @@ class GPUConfig(KernelConfig):
     family: str = "generic"
     dot: str = "float"
     options: str = ""
-    mad: str = "multiply_add"
+    has_fma: bool = False  # where it is emulated, `mad` is far faster
     # Compilers for Adreno and Mali inline everything unasked, and Mesa's puts arrays in memory when asked.
     # PoCL must be asked, or it misplaces barriers.
     forced_inline: bool
@@ -56,25 +53,24 @@ class GPUConfig(KernelConfig):
     flush_every: int = 0  # launches; 0 flushes only the first few and the last
 
     # What a family or a device fixes.
-    decode_blocks: int = 2  # that are written out
+    without_images: bool = False  # it stands by for a driver that refuses them
+    few_rows: int = 2  # of a lane, for 2 to 16 tokens
     float_tokens: int = 4  # of a lane in prefill, against weights that are floats
     most_slices: int = 16
     loads_ahead: int = 4  # of attention, which hide the time that each takes
-    queries: int = MOST_QUERIES  # that attention keeps sums for in registers
     vector: int = 4
     tile_rows: int = 32
     lanes: int = 32
     chunk: int = 64
     split: int = 128
     most_splits: int = 32
-    store_tokens: int = 1
-    tile: Path = CL / "gpu/tile.cl"
+    tile: Path = CL / "gpu/matvec.cl"
     in_groups: bool = True
 
     @classmethod
     def fitting(cls, profile: Profile, **fields: Any) -> Self:
         """The float form, within a device's limits."""
-        desktop = {"loads_ahead": 8, "decode_blocks": 8, "most_splits": min(max(32, 4 * profile.compute_units), 512)}
+        desktop = {"loads_ahead": 8, "most_splits": min(max(32, 4 * profile.compute_units), 512)}
         config = cls(
             forced_inline=profile.vendor not in ("adreno", "mali"),
             local_bytes=min(profile.local_bytes, 32768),
@@ -83,7 +79,7 @@ class GPUConfig(KernelConfig):
             busy_lanes=_busy_lanes(profile),
             **(fields if profile.shares_ram else fields | desktop),
         )
-        return replace(config, mad="fma" if profile.vendor == "nvidia" else config.mad).within(config.most_lanes)
+        return replace(config, has_fma=config.has_fma or profile.vendor == "nvidia").within(config.most_lanes)
 
     def within(self, limit: int) -> Self:
         """With no group of more than `limit` lanes."""
@@ -113,9 +109,35 @@ class GPUConfig(KernelConfig):
         ]
 
     @property
-    def pair_table(self) -> bool:
-        """Whether IQ4 is looked up in local memory, two weights at a time."""
-        return self.dot not in ("float", "nvidia") and self.local_bytes >= 16 * PAIR_TABLE_BYTES
+    def label(self) -> str:
+        return f"{self.family} ({self.dot}{', buffers' * self.without_images})"
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """Where templates are looked for, before those that the CPU shares."""
+        return ("gpu/",)
+
+    @property
+    def primitives(self) -> tuple[str, ...]:
+        return ("gpu/primitives.cl", *["gpu/ptx.cl"] * (self.dot == "nvidia"))
+
+    @property
+    def signed_dot(self) -> bool:
+        """Whether dot_word reads its quants as signed."""
+        return self.dot not in ("float", "nvidia")
+
+    @property
+    def lookup(self) -> str:
+        """How a quant that is an index finds its value: see gpu/unpack.cl."""
+        if self.dot == "nvidia":
+            return "permute"
+        return "pairs" if self.local_bytes >= 16 * PAIR_TABLE_BYTES else "select"
+
+    @property
+    def constants(self) -> dict[str, int | str]:
+        """For every template."""
+        own = {"DOT": self.dot, "SIGNED_DOT": self.signed_dot, "HAS_FMA": self.has_fma, "LOOKUP": self.lookup}
+        return {**own, "IMAGE": self.image, "IMAGE_LINE": self.image_line}  # type: ignore[dict-item]
 
     @property
     def images(self) -> tuple[str, ...]:
@@ -124,86 +146,35 @@ class GPUConfig(KernelConfig):
     def lanes_for(self, items: int) -> int:
         return power_of_two_below(min(self.most_lanes, 256, max(self.lanes, 2 * items - 1)))
 
-    def primitives(self) -> list[Path]:
-        """The family's own files. One named halves.cl or image.cl stands in for the shared way."""
-        return []
-
-    def stages(self, bucket: int) -> bool:
-        """Whether the tile copies activations into local memory."""
-        return False
-
-    def tile_for(self, layout: Layout, bucket: int) -> Path:
-        return CL / "gpu/float_tile.cl" if self.dot == "float" else self.tile
-
     def program(self, kernel: Kernel) -> str:
-        constants: Constants = {
-            "VECTOR": kernel.vector,
-            "LANES": kernel.lanes,
-            "MAD": self.mad,
-            "FORCED_INLINE": self.forced_inline,
-            "IMAGE_LINE": self.image_line,
-            f"DOT_{self.dot.upper()}": 1,
-        }
-        # The other kernels do not change with the way that weights are read, and so need no new build.
-        own = [path for path in self.primitives() if path.name != "image.cl" or "WEIGHTS" in kernel.text]
-        shared = {"halves.cl": "gpu/halves.cl", "image.cl": "buffer.cl"}
-        files = [CL / file for name, file in shared.items() if name not in (path.name for path in own)]
-        products = [CL / "gpu/nvidia.cl"] * (self.dot == "nvidia") + [CL / "common.cl", CL / "gpu/dot.cl"]
-        lookup = [CL / "lookup.cl"] * (self.dot != "nvidia")
-        parts = map(read, [CL / "gpu/prelude.cl", *own, *files, *products, *lookup])
-        return defines(abi.MACROS) + defines(constants) + iq4_table() + "".join(parts) + kernel.text
-
-    def matrix_prologue(self, layouts: tuple[Layout, ...], bucket: int) -> str:
-        table = self.pair_table and any(layout.quant and layout.quant.lookup for layout in layouts)
-        staged = self.stages(bucket) and layouts[0].quant is not None
-        return defines({"PAIR_TABLE": table, "STAGED": staged}) + read(CL / "gpu/on_chip.cl")
-
-    def tile_source(self, layout: Layout, bucket: int) -> str:
-        return read(CL / "gpu/block.cl") + read(self.tile_for(layout, bucket))
+        if kernel.origins:
+            return kernel.text
+        constants = {"VECTOR": kernel.vector, "LANES": kernel.lanes, "FORCED_INLINE": self.forced_inline}
+        mad = defines({"MAD": "fma" if self.has_fma else "multiply_add"})
+        prelude = read(CL / "gpu/prelude.cl") + read(CL / "common.cl")
+        return defines(abi.MACROS) + defines(constants) + mad + prelude + kernel.text
 
     def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
-        if bucket > FEW_TOKENS:
-            return self._prefill_shape(layouts[0], rows)
+        """Of a matvec kernel. A group has at least a block of rows, which a gated product quantises together."""
         steps = min(layout.steps(cols) for layout in layouts)
-        slices = power_of_two_below(min(self.busy_lanes * 4 // rows, self.most_slices, steps, self.group // 8))
+        most = min(self.most_slices, self.group * self.decode_rows // BLOCK, self.most_lanes * self.few_rows // BLOCK)
+        slices = power_of_two_below(min(self.busy_lanes * 4 // rows, steps, most))
         if bucket == 1:
-            group_rows = max(BLOCK, self.group // slices * self.decode_rows)
-            return MatrixShape(self.decode_rows, self.group, group_rows, slices)
-        # Half as many rows in a lane leave registers for twice the tokens.
-        lanes = min(max(min(self.group, 128), slices * BLOCK // 2), self.most_lanes)
-        group_rows = max(BLOCK, lanes // slices * 2)
-        room = (self.local_bytes - PAIR_TABLE_BYTES * self.pair_table - 16) // (4 * group_rows * (slices + 1))
-        tokens = power_of_two_below(min(bucket, room, self.float_tokens // 2 if self.dot == "float" else LANE_TOKENS))
-        return MatrixShape(2, lanes, group_rows, slices, tokens, tokens)
+            return MatrixShape(self.decode_rows, self.group, self.group // slices * self.decode_rows, slices)
+        lanes = max(min(self.group, 128), slices * BLOCK // self.few_rows)
+        group_rows = lanes // slices * self.few_rows
+        room = (self.local_bytes - 2 * PAIR_TABLE_BYTES * (self.lookup == "pairs")) // (4 * group_rows * (slices + 1))
+        tokens = power_of_two_below(min(room, LANE_TOKENS // 4 if self.dot == "float" else LANE_TOKENS))
+        return MatrixShape(self.few_rows, lanes, group_rows, slices, tokens)
 
-    def prefill_tile(self, layout: Layout) -> tuple[int, int]:
-        """The rows and tokens of a lane."""
-        if layout.quant is None:
-            return 4, self.float_tokens
-        return 4, self.float_tokens // 2 if self.dot == "float" else self.prefill_tokens
-
-    def _prefill_shape(self, layout: Layout, rows: int) -> MatrixShape:
-        """The more tokens a group takes, the less often weights are read; 16 lanes side by side keep the reads wide."""
-        vector, tokens = self.prefill_tile(layout)
-        if rows < 2048:  # too few lanes would have work
-            tokens = min(tokens, 8)
-        token_lanes = power_of_two_below(min(self.chunk // tokens, self.prefill_group // 16))
-        group_rows = self.prefill_group // token_lanes * vector
-        return MatrixShape(vector, self.prefill_group, group_rows, 1, tokens, tokens, token_lanes)
+    def float_shape(self) -> MatrixShape:
+        """Of matmul_floats.cl. The more tokens a group takes, the less often weights are read."""
+        token_lanes = power_of_two_below(min(64 // self.float_tokens, self.prefill_group // 16))
+        rows = self.prefill_group // token_lanes * 4
+        return MatrixShape(4, self.prefill_group, rows, tokens=self.float_tokens, token_lanes=token_lanes)
 
     def unroll(self, layout: Layout, bucket: int) -> int:
-        return min(self.decode_blocks, layout.step // BLOCK) if bucket == 1 and self.dot != "float" else 1
-
-    def attention_shape(self, sharing: int, padded: int, bucket: int) -> AttentionShape:
-        chunk = max(64, self.lanes * self.vector)
-        query_bytes = 4 * (padded + max(padded, self.lanes * self.vector) + chunk + 3)
-        queries = min(MOST_QUERIES, (self.local_bytes - 8 * padded) // query_bytes)
-        if queries > self.queries:  # two passes pad an odd number
-            queries -= queries % 2
-        heads = largest_divisor(sharing, queries)
-        tokens = power_of_two_below(queries // heads) if bucket > FEW_TOKENS else 1
-        passes = -(-heads * tokens // self.queries)
-        return AttentionShape(self.lanes, heads, tokens, chunk, self.loads_ahead, self.loads_ahead, passes)
+        return bucket == 1 and self.dot != "float"
 
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
         slices = largest_divisor(key_size, min(self.lanes, key_size // 4))
@@ -217,10 +188,12 @@ def _busy_lanes(profile: Profile) -> int:
 
 
 def for_each_dot(plain: GPUConfig, fast: GPUConfig, profile: Profile, dots: tuple[str, ...]) -> list[GPUConfig]:
-    """`fast` with each of these dot products that the device can build, then `plain`."""
+    """`fast` with each of these dot products that the device can build, those again without images, then `plain`."""
     configs = []
     for dot in (*dots, "nvidia"):
         standard = STANDARDS.get(dot) if STANDARDS.get(dot) in profile.standards else None
         if dot in profile.dots and (standard or dot != "khr"):
             configs.append(replace(fast, dot=dot, options=f"-cl-std={standard}" if standard else ""))
+    if fast.image and "wide_offsets" not in profile.faults:
+        configs += [replace(config, image=False, without_images=True) for config in configs]
     return [*configs, plain]

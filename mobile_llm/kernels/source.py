@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +15,7 @@ Constants = Mapping[str, int | str]
 
 COMMENT = re.compile(r" *//.*")
 DEFINITION = re.compile(r"^(?:#define |(?:INLINE|KERNEL) \w+ )(\w+)", re.MULTILINE)
+ERROR_LINE = re.compile(r":(\d+):\d+: (?:fatal )?error")
 NAME = re.compile(r"(?<![\w.])([A-Za-z_]\w*)")
 
 
@@ -26,6 +27,15 @@ class Kernel:
     text: str
     vector: int
     lanes: int
+    origins: tuple[str, ...] = field(default=(), compare=False)  # the template and line of each line of the text
+
+    def locate(self, error: str) -> str:
+        """The template's file and line for a compiler's error, or else where the kernel begins."""
+        found = ERROR_LINE.search(error)
+        if found and 0 < int(found[1]) <= len(self.origins):
+            return f"{self.name}, at {self.origins[int(found[1]) - 1]}"
+        lines = zip(self.text.split("\n"), self.origins, strict=False)
+        return next((f"{self.name}, from {origin}" for line, origin in lines if f" {self.name}(" in line), self.name)
 
 
 @cache

@@ -13,6 +13,7 @@ from mobile_llm.device.affinity import Affinity, Placement, for_gpu_host
 from mobile_llm.device.context import device_errors, open_queue
 from mobile_llm.device.driver import load_opencl, own_threads
 from mobile_llm.device.profile import Profile
+from mobile_llm.device.toolchain import BuildRefused
 from mobile_llm.errors import DeviceError
 from mobile_llm.kernels import compilers
 from mobile_llm.kernels.config import round_up
@@ -54,14 +55,19 @@ class GPURunner(Runner):
         programs: dict[Kernel, Any] = {}
         with device_errors():
             for kernel in kernels:
-                source = self.config.program(kernel)
-                programs[kernel] = compilers.build_program(self._queue, self.profile, source, self.config.options)
+                programs[kernel] = self._program(kernel)
                 query = cl.kernel_work_group_info.WORK_GROUP_SIZE
                 limit = cl.Kernel(programs[kernel], kernel.name).get_work_group_info(query, self._queue.device)
                 if limit < kernel.lanes:
                     raise GroupTooLarge(limit)
                 progress("Building kernels", len(programs), len(kernels))
             self._unbound = {launch: cl.Kernel(programs[launch.kernel], launch.kernel.name) for launch in launches}
+
+    def _program(self, kernel: Kernel) -> Any:
+        try:
+            return compilers.build_program(self._queue, self.profile, self.config.program(kernel), self.config.options)
+        except BuildRefused as error:
+            raise BuildRefused(f"{kernel.locate(str(error))}: {error}") from error
 
     def allocate(self, buffers: dict[Buffer, int], progress: Progress) -> None:
         buffers = {buffer: nbytes for buffer, nbytes in buffers.items() if buffer not in self._memory}

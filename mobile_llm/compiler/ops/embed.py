@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from mobile_llm.compiler import gpu_products
 from mobile_llm.compiler.batch import Batch
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.evaluation import Evaluation
@@ -10,6 +9,7 @@ from mobile_llm.compiler.ops.head import head_pieces
 from mobile_llm.compiler.program import Argument
 from mobile_llm.graph import Floats, Op, node
 from mobile_llm.kernels import library
+from mobile_llm.kernels.unpack import Unpacker
 from mobile_llm.weights.tensor import Tensor
 
 
@@ -56,10 +56,9 @@ class Embed(Op):
             return
         given, out = b.host_input(self, self._given), b.new_floats(self)
         for piece in head_pieces(b, self.table):
-            kernel = library.simple(b.config, "embed", library.unpacker(b.config, piece.layout, self.width))
+            kernel = library.kernel(b.config, "embed", TYPE=Unpacker(piece.layout, signed_dot=False), COLS=self.width)
             table: list[Argument] = [piece.buffer, piece.first_row, piece.rows, float(self.scale)]
             b.launch(kernel, [b.program.step, *table, given.buffer, out.buffer, out.stride], lambda n: (1, n.tokens, 1))
-            gpu_products.read_as_images(b, weights=[1])
 
     def _rows(self, batch: Batch) -> Floats:
         return self._replaced(self.table.lookup(batch.tokens) * self.scale, batch)

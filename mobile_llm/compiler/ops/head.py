@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mobile_llm.compiler import gpu_products, products
-from mobile_llm.compiler.builder import Builder, float_stride, forms_for
+from mobile_llm.compiler.builder import Builder, float_stride
 from mobile_llm.compiler.evaluation import Evaluation
 from mobile_llm.compiler.ops import rowwise
 from mobile_llm.compiler.ops.activations import softcap
@@ -38,7 +38,7 @@ class Head(Op):
         return softcap(run.product(run[self.x], self.weight) * self.scale, self.softcap)
 
     def lower(self, b: Builder) -> None:
-        program, parts, forms = b.program, head_pieces(b, self.weight), forms_for(self.matrices)
+        program, parts, forms = b.program, head_pieces(b, self.weight), b.forms_for(self.matrices)
         chosen = self.x.split(self.x.width)[0]  # stands for the tokens that the head takes
         rowwise.convert(b, chosen, self.x, forms, head=True)
         inputs = product_inputs(b, chosen, forms)

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from mobile_llm.compiler import gpu_products, products
-from mobile_llm.compiler.builder import Builder, forms_for
+from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.evaluation import Evaluation
 from mobile_llm.compiler.ops import rowwise
 from mobile_llm.compiler.ops.activations import Activation, activate
@@ -52,7 +52,7 @@ class Matmul(Op):
         if b.config.in_groups:
             gpu_products.side_by_side(b, self.x, parts, b.result(self, AS_FLOATS), bias=self.bias, scale=self.scale)
             return
-        inputs, result = product_inputs(b, self.x, forms_for(self.weights)), b.result(self, AS_FLOATS)
+        inputs, result = product_inputs(b, self.x, b.forms_for(self.weights)), b.result(self, AS_FLOATS)
         for start in range(0, len(parts), MOST_PARTS):
             joined = parts[start : start + MOST_PARTS]
             products.launch(b, joined, self.x.width, inputs, result, bias=self.bias, scale=self.scale)
@@ -84,7 +84,7 @@ class GatedMatmul(Op):
         if b.config.in_groups:
             gpu_products.gated(b, self, self.x, gates, ups, self.activation)
             return
-        inputs, result = product_inputs(b, self.x, forms_for(self.matrices)), b.result(self, forms)
+        inputs, result = product_inputs(b, self.x, b.forms_for(self.matrices)), b.result(self, forms)
         for pair in zip(gates, ups, strict=True):
             products.launch(b, list(pair), self.x.width, inputs, result, forms=forms, activation=self.activation)
 

@@ -1,101 +1,45 @@
-// Activations times up to three matrices of any types: side by side, or if GATED, activation(first) * second.
-// A group takes ROWS rows and TOKENS tokens. Its lanes are [slice of the columns][row lane];
-// their sums meet in local memory. multiply_0 to multiply_2 are multiply.cl for each matrix's type.
+// 1 to 16 tokens times quantised matrices, on any GPU. A lane unpacks a block of VECTOR rows into registers, and passes
+// its tokens by. gpu/slices.cl shares the work out among the lanes, and adds their sums.
+{% import "gpu/slices.cl" as slices with context %}
+{% import "gpu/unpack.cl" as unpack with context %}
 
-#define VECTORS (ROWS / VECTOR)
-#define ROW_LANES (LANES / SLICES)
+KERNEL void NAME(global const uint4 *restrict x_q8, {{ slices.arguments() }}) {
+    {{ unpack.lookup_tables(TYPES) }}
+    const int next_block = {{ 3 if TOKENS == 1 else "3 * x_stride" }};
+    {% call(type, weights) slices.each_matrix() %}
+    CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ type.layout.words * unpack.NEXT }};
+    global const uint4 *x = x_q8 + (slice * {{ type.blocks }} * next_block + 3 * token);
+    for (int left = cols / 32 - slice * {{ type.blocks }}; left > 0; left -= {{ SLICES * type.blocks }}) {
+        {{ unpack.step_scales(type, weights) }}
+        CURSOR body = at + {{ type.layout.header * unpack.NEXT }};
+        {% for block in (range(type.blocks) if UNROLLED else [Variable("block")]) %}
+        {{ "" if UNROLLED else "for (uint block = 0; block < min(left, %d); block++) " % type.blocks }}{
+            {{ unpack.quants(type, weights, 0, 8) }}
+            {% for g in range(type.groups) %}
+            {{ unpack.scales(type, weights, block, g) }}
+            {% endfor %}
+            {% for t in range(TOKENS) %}
+            {{ "if (count > %d) " % (t // 2 * 2) if t > 1 }}{
+                const uint4 low = x[{{ 3 * t }}], high = x[{{ 3 * t + 1 }}], metadata = x[{{ 3 * t + 2 }}];
+                ints products;
+                {% for g in range(type.groups) %}
+                products = {{ -type.offset }} * {{ unpack.input_sum(type, "metadata", g) }};
+                {% for j in range(8 // type.groups * g, 8 // type.groups * (g + 1)) %}
+                {% for row in unpack.ROWS %}products.{{ row }} = dot_word(q{{ j }}{{ row }}, {{ "low" if j < 4 else "high" }}.s{{ j % 4 }}, products.{{ row }}); {% endfor %}
 
-// Leaves the group's sums in staged[slice][token][vector]. Rows past the end repeat the last ones.
-#define STAGE(multiply, weights, rows) \
-    for (int v = (uint)lane % ROW_LANES; v < VECTORS && count > 0; v += ROW_LANES) { \
-        floats sums[TOKENS]; \
-        int slice = (uint)lane / ROW_LANES, own = MIN(row + v * VECTOR, (rows - 1) & -VECTOR); \
-        multiply(sums, weights, own, slice, cols, x_floats, x_stride, x_q8, token, count, on_chip); \
-        keep(staged + slice * TOKENS * VECTORS + v, sums, count); \
-        if (VECTORS == ROW_LANES) break; \
+                {% endfor %}
+                floats scaled{{ g }} = to_floats(products) * scale{{ g }};
+                {% if type.has_minimum %}
+                scaled{{ g }} = MAD(minimum{{ g }}, (floats){{ unpack.float_input_sum(type, "metadata", g) }}, scaled{{ g }});
+                {% endif %}
+                sum{{ t }} = MAD(scaled{{ g }}, (floats)as_float(metadata.x), sum{{ t }});
+                {% endfor %}
+            }
+            {% endfor %}
+            body += {{ type.block_words * unpack.NEXT }}, x += next_block;
+        }
+        {% endfor %}
+        at += {{ SLICES * type.layout.words * unpack.NEXT }}, x += {{ (SLICES - 1) * type.blocks }} * next_block;
     }
-
-INLINE void keep(local floats *staged, const floats *sums, int count) {
-    for (int t = 0; t < (TOGETHER == TOKENS ? TOKENS : count); t += TOGETHER) {
-#pragma unroll
-        for (int i = 0; i < TOGETHER; i++) staged[(t + i) * VECTORS] = sums[t + i];
-    }
-}
-
-INLINE floats total(local const floats *staged) {
-    floats sum = staged[0];
-    for (int slice = 1; slice < SLICES; slice++) sum += staged[slice * TOKENS * VECTORS];
-    return sum;
-}
-
-KERNEL void NAME(GROUP_IDS global const int *step, int count_at, int cols, INPUTS, RESULT, int column,
-#if PARTS > 2
-                 WEIGHTS weights_2, int rows_2,
-#endif
-#if PARTS > 1
-                 WEIGHTS weights_1, int rows_1,
-#endif
-                 WEIGHTS weights_0, int rows_0, global const float *bias, float scale, float cap) {
-#ifdef ON_CHIP
-    local uint4 on_chip[ON_CHIP];
-    start_group(on_chip);
-#else
-    local uint4 *on_chip = 0;
-#endif
-    local floats staged[SLICES * TOKENS * VECTORS];
-    int token = TOKENS == Q8_TOKENS ? 0 : group_y * TOKENS, row = group_x * ROWS;
-    int count = TOKENS == 1 ? 1 : MIN(step[count_at] - token, TOKENS);
-#if GATED
-    local floats gates[TOKENS * VECTORS];
-#if PAIRED
-    for (int v = 0; v < VECTORS; v++) {
-        floats sums[2];
-        multiply_pair_0(sums, weights_0, weights_1, MIN(row + v * VECTOR, (rows_0 - 1) & -VECTOR), cols, x_q8);
-        gates[v] = activate(sums[0], ACTIVATION), staged[v] = sums[1];
-    }
-#else
-    STAGE(multiply_0, weights_0, rows_0)
-    sync();
-    for (int i = lane; i < count * VECTORS; i += LANES) gates[i] = activate(total(staged + i), ACTIVATION);
-    sync();
-    STAGE(multiply_1, weights_1, rows_1)
-    sync();
-#endif
-    for (int i = lane; i < count * VECTORS; i += LANES)
-        gates[i] = IOTA < rows_0 - row - i % VECTORS * VECTOR ? gates[i] * total(staged + i) : (floats)0.0f;
-    sync();
-    for (int i = lane; i < count * (ROWS / 32); i += LANES) {
-        floats values[PER_BLOCK];
-#pragma unroll
-        for (int v = 0; v < PER_BLOCK; v++) values[v] = gates[i * PER_BLOCK + v];
-        int own = row + i % (ROWS / 32) * 32;
-        if (own < rows_0) emit(FORMS, values, token + i / (ROWS / 32), column + own, rows_0 - own);
-    }
-#else
-    int rows = rows_0, part = 0;
-#if PARTS > 1
-    if (row >= rows) row -= CEIL_DIV(rows, ROWS) * ROWS, column += rows, rows = rows_1, part = 1;
-#endif
-#if PARTS > 2
-    if (row >= rows) row -= CEIL_DIV(rows, ROWS) * ROWS, column += rows, rows = rows_2, part = 2;
-#endif
-    int left = rows - row;
-    column += row;
-    if (part == 0) STAGE(multiply_0, weights_0, rows)
-#if PARTS > 1
-    else if (part == 1) STAGE(multiply_1, weights_1, rows)
-#endif
-#if PARTS > 2
-    else STAGE(multiply_2, weights_2, rows)
-#endif
-    sync();
-    for (int i = lane; i < count * VECTORS; i += LANES) {
-        int own = (uint)i % VECTORS * VECTOR;
-        if (own >= left) continue;
-        floats value = total(staged + i) * scale;
-        if (BIAS) value += load_floats(bias + column + own);
-        if (SOFTCAP) value = softcap(value, cap);
-        store_some(value, out + (token + (int)((uint)i / VECTORS)) * out_stride + column + own, left - own);
-    }
-#endif
+    {% endcall %}
 }

@@ -1,17 +1,21 @@
 // The gated delta rule. A group takes COLUMNS vectors of one head's values through a sequence's tokens. Its lanes are
 // [slice of the keys][column], and hold their part of the state, [page][head][group][key][column], in registers.
 // With S' the state after a token, q S' = decay * (q S) + (q . k) * delta, so one pass over S gives both products.
+{% set COLUMNS, OWN_KEYS = LANES // SLICES, KEY_SIZE // SLICES %}
 
-#define COLUMNS (LANES / SLICES)
-#define OWN_KEYS (KEY_SIZE / SLICES)
-
-// log(1 + e^x) = max(x, 0) + 2 atanh(z), where z = e / (2 + e) <= 1/3 for e = e^-|x|.
-INLINE floats softplus(floats x) {
-    floats e = exponential(min_floats(x, -x)), z = e / (2.0f + e), series = 0.0f;
-#pragma unroll
-    for (int n = 13; n > 0; n -= 2) series = MAD(series, z * z, (floats)(2.0f / n));
-    return MAD(series, z, max_floats(x, (floats)0.0f));
+{# Its body for each of the lane's keys: written out where the state must stay in registers. #}
+{% macro each_key() %}
+{% if UNROLL == OWN_KEYS %}
+{% for i in range(OWN_KEYS) %}
+{{ caller(i) }}
+{% endfor %}
+{% else %}
+#pragma unroll UNROLL
+for (int i = 0; i < OWN_KEYS; i++) {
+    {{ caller("i") }}
 }
+{% endif %}
+{% endmacro %}
 
 KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *queries, int q_at, int q_stride,
                        global const float *keys, int k_at, int k_stride, global const float *v, int v_at, int v_stride,
@@ -27,22 +31,32 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
     int first = sequence_start(group_y), end = sequence_end(group_y), position = token_entry(first, TOKEN_POSITION);
     states += ((token_entry(first, page_word) * heads * GROUPS + group_x) * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
     floats state[OWN_KEYS];
-    UNROLLED(UNROLL)
-    for (int i = 0; i < OWN_KEYS; i++) state[i] = position ? states[i * COLUMNS] : (floats)0.0f;
+    {% call(i) each_key() %}
+    state[{{ i }}] = position ? states[{{ i }} * COLUMNS] : (floats)0.0f;
+    {% endcall %}
     for (int token = first; token < end; token++) {
         global const float *q = queries + (q_at + token * q_stride + key), *k = keys + (k_at + token * k_stride + key);
         floats by_key[2], by_query[2];  // two chains each, to hide the adder's delay
         by_key[0] = by_key[1] = by_query[0] = by_query[1] = 0.0f;
-        UNROLLED(UNROLL)
-        for (int i = 0; i < OWN_KEYS; i++) {
-            by_key[i % 2] = MAD(state[i], (floats)k[i], by_key[i % 2]);
-            by_query[i % 2] = MAD(state[i], (floats)q[i], by_query[i % 2]);
+        {% call(i) each_key() %}
+        by_key[{{ i }} % 2] = MAD(state[{{ i }}], (floats)k[{{ i }}], by_key[{{ i }} % 2]);
+        by_query[{{ i }} % 2] = MAD(state[{{ i }}], (floats)q[{{ i }}], by_query[{{ i }} % 2]);
+        {% endcall %}
+        floats key_squares = 0.0f, query_squares = 0.0f, crossed = 0.0f;
+        for (int i = 0; i < OWN_KEYS; i += VECTOR) {
+            floats some_k = load_floats(k + i), some_q = load_floats(q + i);
+            {% if OWN_KEYS % VECTOR %}
+            some_k = first_of(OWN_KEYS - i, some_k, 0.0f), some_q = first_of(OWN_KEYS - i, some_q, 0.0f);
+            {% endif %}
+            key_squares = MAD(some_k, some_k, key_squares);
+            query_squares = MAD(some_q, some_q, query_squares);
+            crossed = MAD(some_q, some_k, crossed);
         }
         sync();
         key_sums[lane] = by_key[0] + by_key[1], query_sums[lane] = by_query[0] + by_query[1];
-        lengths[3 * slice] = inner_product(k, k, OWN_KEYS);
-        lengths[3 * slice + 1] = inner_product(q, q, OWN_KEYS);
-        lengths[3 * slice + 2] = inner_product(q, k, OWN_KEYS);
+        lengths[3 * slice] = sum_of(key_squares);
+        lengths[3 * slice + 1] = sum_of(query_squares);
+        lengths[3 * slice + 2] = sum_of(crossed);
         sync();
         floats ks = 0.0f, qs = 0.0f;
         float kk = eps, qq = eps, qk = 0.0f;
@@ -52,13 +66,25 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
             kk += three[0], qq += three[1], qk += three[2];
         }
         float k_factor = 1.0f / root(kk), q_factor = 1.0f / root(qq * KEY_SIZE);
-        floats decay = exponential(a[head] * softplus((floats)(alpha[alpha_at + token * alpha_stride + head] + dt_bias[head])));
-        floats rate = sigmoid((floats)beta[beta_at + token * beta_stride + head]);
-        floats delta = (load_some(v + (v_at + token * v_stride + place), VALUE_SIZE - value) - ks * decay * k_factor) * rate * k_factor;
-        UNROLLED(UNROLL)
-        for (int i = 0; i < OWN_KEYS; i++) state[i] = MAD(delta, (floats)k[i], state[i] * decay);
-        if (slice == 0) store_some(MAD(delta, (floats)qk, qs * decay) * q_factor, out + (token * out_stride + place), VALUE_SIZE - value);
+
+        // softplus(x) = max(x, 0) + 2 atanh(z), where z = e / (2 + e) <= 1/3 for e = e^-|x|.
+        const floats time_step = alpha[alpha_at + token * alpha_stride + head] + dt_bias[head];
+        const floats e = exponential(min_floats(time_step, -time_step)), z = e / (2.0f + e);
+        floats series = 0.0f;
+        {% for n in range(13, 0, -2) %}
+        series = MAD(series, z * z, (floats)(2.0f / {{ n }}));
+        {% endfor %}
+        const floats decay = exponential(a[head] * MAD(series, z, max_floats(time_step, (floats)0.0f)));
+        const floats rate = sigmoid((floats)beta[beta_at + token * beta_stride + head]);
+        floats delta = load_floats(v + (v_at + token * v_stride + place));
+        delta = (first_of(VALUE_SIZE - value, delta, 0.0f) - ks * decay * k_factor) * rate * k_factor;
+        {% call(i) each_key() %}
+        state[{{ i }}] = MAD(delta, (floats)k[{{ i }}], state[{{ i }}] * decay);
+        {% endcall %}
+        const floats result = MAD(delta, (floats)qk, qs * decay) * q_factor;
+        if (slice == 0) store_some(result, out + (token * out_stride + place), VALUE_SIZE - value);
     }
-    UNROLLED(UNROLL)
-    for (int i = 0; i < OWN_KEYS; i++) states[i * COLUMNS] = state[i];
+    {% call(i) each_key() %}
+    states[{{ i }} * COLUMNS] = state[{{ i }}];
+    {% endcall %}
 }

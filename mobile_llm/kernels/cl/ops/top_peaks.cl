@@ -9,8 +9,8 @@ KERNEL void top_peaks(GROUP_IDS global const float *logits, int stride, int rows
         floats peak = LOWEST;
         for (int i = start + bin; i < end; i += TOP_BINS) {
             floats value = load_floats(logits + i);
-            value = (as_ints(value) & 0x7F800000) == 0x7F800000 ? (floats)3e38f : value;
-            peak = max_floats(peak, IOTA < end - i ? value : (floats)LOWEST);
+            value = finite_or(value, 3e38f);
+            peak = max_floats(peak, first_of(end - i, value, LOWEST));
         }
         peaks[bin / VECTOR] = peak;
     }

@@ -19,9 +19,12 @@ KERNEL void top_select(GROUP_IDS global const float *logits, int stride, int row
         float peak = ((local const float *)bins)[bin];
         top = MAX(top, peak);
         if (peak <= bar) continue;
-        ints reached = 0;
-        for (int v = 0; v < TOP_BINS / VECTOR; v++) reached -= bins[v] >= peak;
-        if (int_sum_of(reached) >= TOP_CANDIDATES) bar = peak;
+        int reached = 0;
+        for (int v = 0; v < TOP_BINS / VECTOR; v++) {
+            const floats some = bins[v];
+            reached += count_reaching(some, peak);
+        }
+        if (reached >= TOP_CANDIDATES) bar = peak;
     }
     bars[lane] = bar, tops[lane] = top;
     sync();

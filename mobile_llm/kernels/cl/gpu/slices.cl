@@ -1,0 +1,82 @@
+{# How the lanes of a matvec kernel come together. A group takes ROWS rows and TOKENS tokens; its lanes are
+   [slice of the columns][VECTOR rows], and their sums meet in local memory, always in the same order.
+   The matrices lie side by side in the result, or if GATED it is activation(first) * second. #}
+{% from "results.cl" import emit with context %}
+{% set VECTORS = ROWS // VECTOR %}
+
+{% macro arguments() -%}
+    global const int *step, int count_at, int cols, int x_stride, RESULT, int column,
+    {%- for part in TYPES %} WEIGHTS weights{{ loop.index0 }}, int rows{{ loop.index0 }},{% endfor %} global const float *bias, float scale, float cap
+{%- endmacro %}
+
+{# Runs its body for each matrix that the group has rows of. The body finds `slice`, `token`, `count` (of tokens) and the
+   lane's first `row`, and adds to sum0, sum1... Rows past the end repeat the last ones. #}
+{% macro each_matrix() %}
+local floats staged[{{ SLICES * TOKENS * VECTORS }}];
+{% if GATED %}
+local floats gates[{{ TOKENS * VECTORS }}];
+{% endif %}
+{% if TOKENS == 1 %}
+const int token = 0, count = 1;
+{% else %}
+const int token = group_y * TOKENS, count = min(step[count_at] - token, TOKENS);
+{% endif %}
+const int slice = (uint)lane / {{ VECTORS }}, vector = (uint)lane % {{ VECTORS }};
+int first_row = group_x * ROWS, rows = rows0, part = 0;
+{% for part in range(1, TYPES | length) if not GATED %}
+if (first_row >= rows) first_row -= CEIL_DIV(rows, ROWS) * ROWS, column += rows, rows = rows{{ part }}, part = {{ part }};
+{% endfor %}
+const int row = min(first_row + vector * VECTOR, (rows - 1) & -VECTOR);
+{% for type in TYPES %}
+{{ "if (part == %d) " % loop.index0 if TYPES | length > 1 and not GATED }}{
+    floats {% for t in range(TOKENS) %}sum{{ t }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
+
+    {{ caller(type, "weights%d" % loop.index0) }}
+    {% for t in range(TOKENS) %}
+    staged[(slice * TOKENS + {{ t }}) * {{ VECTORS }} + vector] = sum{{ t }};
+    {% endfor %}
+}
+{% if GATED and loop.first %}
+{% call each_total() %}gates[i] = activate(total, ACTIVATION);{% endcall %}
+sync();
+{% endif %}
+{% endfor %}
+{% if GATED %}
+{% call each_total() %}
+    total *= gates[i];
+    gates[i] = first_of(rows - first_row - i % {{ VECTORS }} * VECTOR, total, 0.0f);
+{% endcall %}
+sync();
+for (int i = lane; i < count * {{ ROWS // 32 }}; i += LANES) {
+    const int start = first_row + i % {{ ROWS // 32 }} * 32;
+    if (start >= rows) continue;
+    floats values[{{ 32 // VECTOR }}];
+    {% for v in range(32 // VECTOR) %}
+    values[{{ v }}] = gates[i * {{ 32 // VECTOR }} + {{ v }}];
+    {% endfor %}
+    {{ emit(FORMS, "values", "token + i / %d" % (ROWS // 32), "column + start", "rows - start") }}
+}
+{% else %}
+{% call each_total() %}
+    const int own = first_row + (uint)i % {{ VECTORS }} * VECTOR;
+    if (own >= rows) continue;
+    total *= scale;
+    {% if BIAS %}
+    total += load_floats(bias + column + own);
+    {% endif %}
+    {% if SOFTCAP %}
+    total = softcap(total, cap);
+    {% endif %}
+    global float *destination = out + (token + (int)((uint)i / {{ VECTORS }})) * out_stride + column + own;
+    store_some(total, destination, rows - own);
+{% endcall %}
+{% endif %}
+{% endmacro %}
+
+{% macro each_total() %}
+sync();
+for (int i = lane; i < count * {{ VECTORS }}; i += LANES) {
+    floats total = staged[i]{% for slice in range(1, SLICES) %} + staged[i + {{ slice * TOKENS * VECTORS }}]{% endfor %};
+    {{ caller() }}
+}
+{% endmacro %}

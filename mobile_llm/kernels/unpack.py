@@ -1,0 +1,211 @@
+"""How words in the layout of weights/quants/layout.py become quants and scales, as C expressions, for every family.
+
+The expressions hold for one row in a `uint`, and for many in a vector. They are written in the primitives
+byte_fields, low_half, high_half, unsigned_to_float, bits_to_float and look_up.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from mobile_llm.weights.quants.blocks import EVERY_BYTE
+from mobile_llm.weights.quants.layout import BLOCK, Layout
+from mobile_llm.weights.quants.types import Quant
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An unsigned index, name * factor + constant, that is known only at run time. Arithmetic on it gives C."""
+
+    name: str
+    factor: int = 1
+    constant: int = 0
+
+    def __str__(self) -> str:
+        code = self.name + f" * {self.factor}" * (self.factor != 1) + f" + {self.constant}" * bool(self.constant)
+        return code if code == self.name else f"({code})"
+
+    def __add__(self, other: "Index") -> "Variable":
+        if isinstance(other, Variable):
+            return Variable(f"({self} + {other})")
+        return Variable(self.name, self.factor, self.constant + other)
+
+    def __mul__(self, number: int) -> "Variable":
+        return Variable(self.name, self.factor * number, self.constant * number)
+
+    def __floordiv__(self, number: int) -> "Variable":
+        if self.factor % number:
+            return Variable(f"({self} / {number})")
+        return Variable(self.name, self.factor // number, self.constant // number)
+
+    def __mod__(self, number: int) -> "Index":
+        return Variable(f"({self} % {number})") if self.factor % number else self.constant % number
+
+
+Index = int | Variable
+Word = Callable[[Index], str]  # from the number of a word to C for its value
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    layout: Layout
+    signed_dot: bool  # whether the dot product reads quants as signed
+
+    @property
+    def quant(self) -> Quant:
+        assert self.layout.quant
+        return self.layout.quant
+
+    @property
+    def blocks(self) -> int:
+        """In a step."""
+        return self.layout.step // BLOCK
+
+    @property
+    def groups(self) -> int:
+        """The scales of a block."""
+        return BLOCK // self.quant.group
+
+    @property
+    def block_words(self) -> int:
+        return sum(bits for bits, _ in self.quant.planes)
+
+    @property
+    def has_minimum(self) -> bool:
+        return self.quant.m is not None
+
+    @property
+    def has_sub_scales(self) -> bool:
+        return bool(self.quant.slot_bits)
+
+    @property
+    def offset(self) -> int:
+        """What `quants` has added to each. A signed byte meets an unsigned dot product with 128 more."""
+        return 128 if self.quant.signed and not self.signed_dot else self.quant.zero
+
+    @property
+    def table(self) -> tuple[str, ...]:
+        """The 16 values of a type whose quants are indexes, with `offset` added, as 4 words."""
+        values = (np.array(self.quant.values) + self.offset).astype(np.uint8)
+        return tuple(f"{word:#010x}u" for word in values.view("<u4"))
+
+    @property
+    def table_name(self) -> str:
+        return self.table[0][2:-1]
+
+    def table_value(self, index: str) -> str:
+        """The byte of `table` for the low 4 bits of one row's `index`."""
+        word = "({i} & 8 ? {i} & 4 ? {3} : {2} : {i} & 4 ? {1} : {0})".format(*self.table, i=index)
+        return f"({word} >> 8 * ({index} & 3) & 255u)"
+
+    def row_words(self, cols: str) -> str:
+        steps = f"(({cols} + {self.layout.step - 1}u) / {self.layout.step})"
+        if not self.layout.quant or self.has_sub_scales:
+            return f"({steps} * {self.layout.words})"
+        return f"({steps} * {self.layout.header} + {cols} / {BLOCK}u * {self.block_words})"
+
+    def quants(self, j: Index, word: Word) -> str:
+        """Quants 4j to 4j + 3 of a block, one in each byte. `word` counts from the block's first."""
+        if self.quant.lookup:
+            return f"look_up({word(j // 2)}, {j % 2})"
+        if self.quant.signed:
+            return f"({word(j)} ^ 0x80808080u)" if self.offset else word(j)
+        planes, first = [], 0
+        for bits, lowest in self.quant.planes:
+            packed, shift = word(j * bits // 8 + first), j * bits % 8
+            planes.append(_byte_fields(packed, shift, bits, lowest))
+            first += bits
+        return planes[0] if len(planes) == 1 else f"({' | '.join(planes)})"
+
+    def quant_words(self, first: int, count: int) -> list[int]:
+        """The words of a block that `quants` reads for these j."""
+        planes = [bits for bits, _ in self.quant.planes]
+        places = [(sum(planes[:plane]), bits) for plane, bits in enumerate(planes)]
+        return sorted({start + j * bits // 8 for start, bits in places for j in range(first, first + count)})
+
+    def scale_word(self, group: Index) -> Index:
+        """The word of a step that has the scale of this group, counted through the step."""
+        return (group + self.layout.first_slot) // self._slots if self.has_sub_scales else 0
+
+    def minimum_word(self, group: Index) -> Index:
+        return self.scale_word(group) if self.has_sub_scales else 1
+
+    def d(self, first_word: str) -> str:
+        """The scale of a step's sub-scales."""
+        return f"(low_half({first_word}) * {self.quant.unit}f)" if self.quant.unit != 1 else f"low_half({first_word})"
+
+    def m(self, first_word: str) -> str:
+        """That of its sub-minima, which are subtracted."""
+        return f"high_half(({first_word} ^ 0x80000000u))"
+
+    def scale(self, group: Index, word: str, d: str) -> str:
+        """A weight is scale * (quant - offset) + minimum. Only a type with sub-scales reads `d`."""
+        if not self.has_sub_scales:
+            return self._own_half(group, word)
+        sub_scale = self._sub_scale(group, word, 0)
+        return f"({d} * ({sub_scale} - {self.quant.sub_zero}.0f))" if self.quant.sub_zero else f"({d} * {sub_scale})"
+
+    def minimum(self, group: Index, word: str, m: str) -> str:
+        if not self.has_sub_scales:
+            return self._own_half(group, word)
+        return f"({m} * {self._sub_scale(group, word, self._sub_bits)})"
+
+    def weight(self, j: Variable, k: int, word: Word) -> str:
+        """Weight 4j + k of a step of one row, as a float. `word` counts from the step's first."""
+        if not self.layout.quant:
+            return self.float_weight(k, word(j * (self.layout.words // 2) + self.float_word(k)))
+        body, group = j // 8 * self.block_words + self.layout.header, j // (self.quant.group // 4)
+        if self.quant.lookup:
+            byte = self.table_value(f"({word(body + j % 8 // 2)} >> {j % 2 * 4 + 8 * k})")
+        else:
+            byte = f"({self.quants(j % 8, lambda index: word(body + index))} >> {8 * k} & 255u)"
+        level = (
+            f"(int)({byte} ^ 128u) - 128" if self.quant.signed and self.signed_dot else f"(int){byte} - {self.offset}"
+        )
+        weight = f"{self.scale(group, word(self.scale_word(group)), self.d(word(0)))} * (float)({level})"
+        if self.has_minimum:
+            weight += f" + {self.minimum(group, word(self.minimum_word(group)), self.m(word(0)))}"
+        return f"({weight})"
+
+    def float_word(self, i: int) -> int:
+        """The word of a step that has weight i, of a type that is not quantised."""
+        return i if self.layout.type == Type.F32 else i // 2
+
+    def float_weight(self, i: int, word: str) -> str:
+        if self.layout.type == Type.F32:
+            return f"bits_to_float({word})"
+        if self.layout.type == Type.BF16:
+            return f"bits_to_float({word} & 0xFFFF0000u)" if i % 2 else f"bits_to_float({word} << 16)"
+        return f"high_half({word})" if i % 2 else f"low_half({word})"
+
+    @property
+    def _slots(self) -> int:
+        """In a word."""
+        return 32 // self.quant.slot_bits
+
+    @property
+    def _sub_bits(self) -> int:
+        return self.quant.slot_bits // (2 if self.has_minimum else 1)
+
+    def _sub_scale(self, group: Index, word: str, above: int) -> str:
+        shift = (group + self.layout.first_slot) % self._slots * self.quant.slot_bits + above
+        return f"unsigned_to_float({_shifted(word, shift)} & {(1 << self._sub_bits) - 1}u)"
+
+    def _own_half(self, block: Index, word: str) -> str:
+        shift = block // (self.blocks // 2) * 16
+        return f"high_half({word})" if shift == 16 else f"low_half({_shifted(word, shift)})"
+
+
+def _shifted(word: str, shift: Index) -> str:
+    return f"({word} >> {shift})" if shift else word
+
+
+def _byte_fields(word: str, shift: Index, bits: int, lowest: int) -> str:
+    """The field of `bits` bits at `shift` in each byte, moved to bit `lowest`."""
+    mask = (1 << bits) - 1 << lowest
+    if isinstance(shift, Variable):
+        return f"byte_fields({word}, (int){shift} - {lowest}, {mask})"
+    moved = f"{word} << {lowest - shift}" if shift < lowest else _shifted(word, shift - lowest)
+    return f"({moved} & {mask * EVERY_BYTE:#010x}u)"
