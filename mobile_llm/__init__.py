@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mobile_llm.engine.embedder import Embedder
     from mobile_llm.engine.llm import LLM
     from mobile_llm.engine.pieces import Piece
     from mobile_llm.engine.reply import Reply
@@ -11,11 +12,12 @@ if TYPE_CHECKING:
     from mobile_llm.errors import DeviceError, MobileLLMError
     from mobile_llm.text.tokenizer import Tokenizer
 
-__all__ = ["LLM", "DeviceError", "MobileLLMError", "Piece", "PromptTooLongError", "Reply", "Tokenizer"]
+__all__ = ["LLM", "DeviceError", "Embedder", "MobileLLMError", "Piece", "PromptTooLongError", "Reply", "Tokenizer"]
 
 _MODULES = {
     "LLM": "engine.llm",
     "DeviceError": "errors",
+    "Embedder": "engine.embedder",
     "MobileLLMError": "errors",
     "Piece": "engine.pieces",
     "PromptTooLongError": "engine.turns",

@@ -10,6 +10,7 @@ from mobile_llm.engine.options import RULES, SWITCH, Rule, check
 from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
+    from mobile_llm.engine.embedder import Embedder
     from mobile_llm.engine.llm import LLM
 
 MAX_STOPS, MAX_STOP_LENGTH = 32, 1000
@@ -92,8 +93,8 @@ class Parameters:
                 raise ParameterError(name, f"{name} can only be {only} here. Leave it out.", "unsupported_value")
 
 
-def model_names(llm: "LLM") -> list[str]:
-    return [llm.name, llm.path.name, llm.path.stem, str(llm.path)]
+def model_names(model: "LLM | Embedder") -> list[str]:
+    return [model.name, model.path.name, model.path.stem, str(model.path)]
 
 
 def check_model(asked: str | None, names: Collection[str]) -> None:

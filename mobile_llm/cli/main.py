@@ -16,6 +16,7 @@ COMMANDS = {
     "chat": "Talk with a model.",
     "run": "Answer one prompt, or a file of them.",
     "serve": "Offer OpenAI's API and a chat page.",
+    "embed": "Turn texts into vectors.",
     "pull": "Download a model.",
     "list": "Show the stored models.",
     "rm": "Delete a stored model.",

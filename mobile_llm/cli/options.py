@@ -16,6 +16,7 @@ from mobile_llm.cli import terminal
 from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
+    from mobile_llm.apps.lazy_embedder import LazyEmbedder
     from mobile_llm.engine.llm import LLM
     from mobile_llm.weights.gguf_file import GGUFFile
 
@@ -81,7 +82,13 @@ CONVERSATION = {
     "think": Flag("--think/--no-think", click.BOOL, "Switch a reasoning model's thinking on or off."),
 }
 WAKE_LOCK = {"wake_lock": Flag("--wake-lock", click.BOOL, "Keep the phone awake until the work ends.")}
+EMBEDDER = {
+    "embedder": Flag("--embedder", click.STRING, "The embedding model, or none. Default: all-minilm, if stored.")
+}
 ENGINE = DEVICE | SPECULATION | POWER
+EMBEDDER_ENGINE = {
+    name: ENGINE[name] for name in ("device", "kernels", "ignore_memory", "power", "max_temp", "min_battery")
+}
 
 
 def with_flags(flags: Mapping[str, Flag]) -> Callable[[Function], Function]:
@@ -100,6 +107,7 @@ device_options = with_flags(DEVICE)
 engine_options = with_flags(ENGINE)  # the device, speculation and power
 sampling_options = with_flags(SAMPLING)
 conversation_options = with_flags(CONVERSATION)
+embedder_option = with_flags(EMBEDDER)
 wake_lock_option = with_flags(WAKE_LOCK)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -138,7 +146,7 @@ def read_settings() -> dict[str, Any]:
 
 
 def checked_setting(key: str, value: object) -> tuple[str, Any]:
-    known = ENGINE | SAMPLING | CONVERSATION | WAKE_LOCK | {"model": Flag("", click.STRING, "")}
+    known = ENGINE | SAMPLING | CONVERSATION | WAKE_LOCK | EMBEDDER | {"model": Flag("", click.STRING, "")}
     name = key.replace("-", "_")
     if name not in known:
         import difflib
@@ -180,3 +188,11 @@ def open_llm(
     from mobile_llm.engine.llm import LLM
 
     return LLM(model, **given(flags, ENGINE), notify=notify, progress=terminal.progress)
+
+
+def lazy_embedder(flags: Mapping[str, Any], notify: Callable[[str], None] = terminal.notify) -> "LazyEmbedder":
+    """The model of --embedder, on the device and under the power settings of the language model."""
+    from mobile_llm.apps.lazy_embedder import LazyEmbedder
+
+    settings = given(flags, EMBEDDER_ENGINE)
+    return LazyEmbedder(flags.get("embedder"), **settings, notify=notify, progress=terminal.progress)

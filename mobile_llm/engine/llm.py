@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from mobile_llm.device import ram
-from mobile_llm.engine import saved, scoring, turns
+from mobile_llm.engine import saved, scoring, supported, turns
 from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.loading import DEFAULT_CONTEXT as DEFAULT_CONTEXT
 from mobile_llm.engine.loading import load_model
-from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended, whole
+from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended
 from mobile_llm.engine.pieces import Detokenizer
 from mobile_llm.engine.prompt_cache import Entry
 from mobile_llm.engine.reply import Reply, wait_any
@@ -71,14 +71,9 @@ class LLM:
         progress: Callable[[str, int, int], None] | None = None,
     ) -> None:
         check("model", model, Rule("a name or a path", lambda value: isinstance(value, str | os.PathLike | GGUFFile)))
-        check("device", device, one_of("auto", "gpu", "cpu", "numpy"))
-        check("kernels", kernels, one_of("adreno", "mali", "generic", "cpu"), optional=True)
-        check("context", context, Rule("a whole number, 1 or more", whole(1)), optional=True)
+        supported.check_settings(device, kernels, context, ignore_memory, notify, progress)
         check("kv", kv, one_of("f16", "q8_0", "q4_0"))
         check("speculate", speculate, SWITCH)
-        check("ignore_memory", ignore_memory, SWITCH)
-        check("notify", notify, Rule("a function", callable), optional=True)
-        check("progress", progress, Rule("a function", callable), optional=True)
         self.speculate, self.kv = speculate, kv
         self._listeners = listeners = Listeners(notify or logging.getLogger("mobile_llm").warning, progress)
         self._cuts: list[turns.Cut] = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Graph
-from mobile_llm.models import architectures, arithmetic_keys, rope
+from mobile_llm.models import architectures, arithmetic_keys, embedders, rope
 from mobile_llm.models.source import ANOTHER_MODEL, Source
 from mobile_llm.weights.gguf_file import GGUFFile
 
@@ -25,6 +25,11 @@ class Model:
 def architecture_of(file: GGUFFile) -> str:
     """Refuses the kinds of model that cannot run. It needs only the metadata."""
     name = file.get("general.architecture", str)
+    if name not in ARCHITECTURES and name in embedders.ARCHITECTURES:
+        raise MobileLLMError(
+            f"{file.path} is an embedding model, which cannot generate text.\n"
+            "Use it with `mobile-llm embed`, or as the --embedder of a language model."
+        )
     if name not in ARCHITECTURES:
         raise MobileLLMError(
             f"{file.path} has the architecture {name[:80]!r}, which is not supported.\n"

@@ -67,7 +67,8 @@ class Source(Tensors):
         super().__init__(file, "", dict(file.tensors), 0.0)
         self.architecture, self.context = architecture, context
         self.keys_read: set[str] = set()
-        self.eps = self.number("attention.layer_norm_rms_epsilon", most=1.0)
+        has_layer_norm = architecture in ("bert", "nomic-bert")
+        self.eps = self.number(f"attention.layer_norm{'' if has_layer_norm else '_rms'}_epsilon", most=1.0)
         self.trained_context = self.count("context_length", most=MAX_POSITION)
         self.width = self.count("embedding_length")
         self._stored_layers = self.count("block_count", most=MAX_LAYERS)

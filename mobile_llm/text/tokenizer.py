@@ -11,6 +11,7 @@ from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.added_tokens import AddedTokens
 from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece, rank_by_merges, rank_by_score
 from mobile_llm.text.pre_tokenizer import pre_tokenizer_named
+from mobile_llm.text.wordpiece import WordPiece
 from mobile_llm.weights.gguf_file import GGUFFile
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
@@ -30,6 +31,7 @@ _END_OF_TURN = (
     "<|tool_response>",
     "<｜end▁of▁sentence｜>",
 )
+_USUAL_ENDS = {"llama": ("<s>", "</s>"), "bert": ("[CLS]", "[SEP]")}  # BOS and EOS, if the file names none
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -39,16 +41,19 @@ class Tokenizer:
 
     def __init__(self, file: GGUFFile) -> None:
         model = file.get("tokenizer.ggml.model", str)
-        if model not in ("gpt2", "llama", "gemma4"):
+        if model not in ("gpt2", "llama", "gemma4", "bert"):
             raise MobileLLMError(
                 f"The tokenizer {model[:60]!r} (tokenizer.ggml.model) is not supported.\n"
-                "Use a model whose tokenizer is gpt2, llama or gemma4."
+                "Use a model whose tokenizer is gpt2, llama, gemma4 or bert."
             )
         self._tokens: list[str] = file.get("tokenizer.ggml.tokens", list)
         types = self._per_token(file, "tokenizer.ggml.token_type", NORMAL)
         ids = dict(zip(self._tokens, range(len(self)), strict=True))
-        self.bos = self._named_id(file, "bos", ids.get("<s>") if model == "llama" else None)
-        self.eos = self._named_id(file, "eos", ids.get("</s>") if model == "llama" else None)
+        usual = [ids.get(text) for text in _USUAL_ENDS.get(model, ())] or [None, None]
+        self.bos = self._named_id(file, "bos", usual[0])
+        self.eos = self._named_id(file, "eos", usual[1])
+        if model == "bert":  # "seperator" is GGUF's spelling
+            self.bos, self.eos = self._named_id(file, "cls", self.bos), self._named_id(file, "seperator", self.eos)
         self.end_tokens = self._find_end_tokens(file, ids, types)
         suppressed = file.get("tokenizer.ggml.suppress_tokens", np.ndarray, np.empty(0)).tolist()
         self.suppressed = frozenset(int(token) for token in suppressed if 0 <= token < len(self))
@@ -63,17 +68,20 @@ class Tokenizer:
         self._in_text = AddedTokens(self.user_defined)
         self._in_markup = AddedTokens(self.user_defined | self.control)
 
-        self._encoder: Encoder
+        self._encoder: Encoder | WordPiece
         add_bos = True
         if model == "llama":
             self._encoder = SentencePiece(ids, rank_by_score(ids, self._per_token(file, "tokenizer.ggml.scores", 0.0)))
+        elif model == "bert":
+            self._encoder = self._word_piece(file, ids)
         else:
             pre = pre_tokenizer_named(file.get("tokenizer.ggml.pre", str, "default")) if model == "gpt2" else None
             rank = rank_by_merges(ids, file.get("tokenizer.ggml.merges", list), len(self))
             self._encoder = ByteLevel(ids, rank, pre) if pre else Gemma4(ids, rank)
             add_bos = bool(pre and pre.add_bos)
         # Early Gemma 4 files say that they need no BOS, and give nonsense without one.
-        self.add_bos = model == "gemma4" or file.get("tokenizer.ggml.add_bos_token", bool, add_bos)
+        self.add_bos = model in ("gemma4", "bert") or file.get("tokenizer.ggml.add_bos_token", bool, add_bos)
+        self.add_eos = model == "bert" or file.get("tokenizer.ggml.add_eos_token", bool, False)  # to a text to embed
         self.add_space_prefix = model == "llama" and file.get("tokenizer.ggml.add_space_prefix", bool, True)
         # Phi-3's turn markers swallow the white space after them, which GGUF has no field for.
         self._swallow_space: set[int] = set()
@@ -143,6 +151,14 @@ class Tokenizer:
     def token_bytes(self) -> list[bytes]:
         """The `piece` of every token."""
         return list(map(self.piece, range(len(self))))
+
+    def _word_piece(self, file: GGUFFile, ids: dict[str, int]) -> WordPiece:
+        unknown = self._named_id(file, "unknown", self.control.get("[UNK]", ids.get("[UNK]")))
+        if unknown is None:
+            raise MobileLLMError(f"{file.path} has no token for unknown words. Download another GGUF file.")
+        lowercase = file.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+        strip_accents = file.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
+        return WordPiece(ids, unknown, lowercase=lowercase, strip_accents=strip_accents)
 
     def _per_token(self, file: GGUFFile, key: str, default: float) -> np.ndarray:
         values = file.get(key, np.ndarray, np.full(len(self), default))

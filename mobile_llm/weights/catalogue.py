@@ -18,6 +18,7 @@ class Entry:
     size: int
     file: str | None = None
     unloaded: int = 0
+    embedder: bool = False
 
 
 @functools.cache
@@ -32,8 +33,10 @@ def find(name: str) -> Entry | None:
 
 
 def fits(name: str, size: int, memory_bytes: int) -> bool:
-    """Whether a model whose file has this size should run in this much available memory."""
+    """Whether a model whose file has this size should be able to chat in this much available memory."""
     entry = find(name)
+    if entry and entry.embedder:
+        return False
     return size - (entry.unloaded if entry else 0) + WORKING_BYTES <= memory_bytes
 
 

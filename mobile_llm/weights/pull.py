@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights import names
-from mobile_llm.weights.convert import checkpoint, llama
+from mobile_llm.weights.convert import bert, checkpoint, llama
+from mobile_llm.weights.convert.conversion import TYPES, Conversion
 from mobile_llm.weights.gguf_file import GGUFFile, Preview
 from mobile_llm.weights.names import Reference
 from mobile_llm.weights.split import part_names
@@ -40,6 +41,8 @@ def from_folder(reference: Reference, progress: Progress) -> Path:
     files = {path.name: path for path in Path(reference.source).iterdir() if path.is_file()}
     if not _needs_converting(reference, files):
         return Path(reference.source, names.choose(reference, names.gguf_models(files)))
+    if (pooling := Path(reference.source, checkpoint.POOLING)).is_file():
+        files[checkpoint.POOLING] = pooling
     used = sorted(name for name in files if name in checkpoint.DESCRIPTIONS or name.endswith(".safetensors"))
     state = [(name, files[name].stat().st_size, files[name].stat().st_mtime_ns) for name in used]
     model = _converted(reference, stamp=hashlib.sha256(ascii(state).encode()).hexdigest())
@@ -56,7 +59,7 @@ def from_folder(reference: Reference, progress: Progress) -> Path:
 def _needs_converting(reference: Reference, files: Collection[str]) -> bool:
     models = names.gguf_models(files)
     if "config.json" in files and any(name in files for name in checkpoint.WEIGHTS):
-        return not models or (reference.tag.upper() in llama.TYPES and not reference.among(models))
+        return not models or (reference.tag.upper() in TYPES and not reference.among(models))
     if not models:
         raise MobileLLMError(
             f"{reference.source} holds no GGUF language model, nor a config.json with model.safetensors. "
@@ -193,21 +196,24 @@ def _check_space(model: StoredModel, workspace: Path, needed: int) -> None:
 
 def _converted(reference: Reference, stamp: str = "") -> StoredModel:
     type = reference.tag.upper() or "Q8_0"
-    if type not in llama.TYPES:
+    if type not in TYPES:
         raise MobileLLMError(
             f"{reference.source} holds safetensors, which cannot be converted to {reference.tag}. "
-            f"Choose one of: {', '.join(llama.TYPES)}."
+            f"Choose one of: {', '.join(TYPES)}."
         )
     file = f"{PurePosixPath(reference.key).name}-{type}.gguf"
     return StoredModel.new(Reference(reference.source, type), file, stamp)
 
 
-def _plan(model: StoredModel, descriptions: Mapping[str, Path]) -> llama.Conversion:
-    return llama.Conversion(descriptions, PurePosixPath(model.source).name, names.type_of(model.file))
+def _plan(model: StoredModel, descriptions: Mapping[str, Path]) -> Conversion:
+    is_bert = checkpoint.read_json(descriptions, "config.json").get("model_type") == "bert"
+    return (bert.Bert if is_bert else llama.Llama)(
+        descriptions, PurePosixPath(model.source).name, names.type_of(model.file)
+    )
 
 
 def _convert(
-    model: StoredModel, workspace: Path, conversion: llama.Conversion, shards: list[Path], progress: Progress
+    model: StoredModel, workspace: Path, conversion: Conversion, shards: list[Path], progress: Progress
 ) -> None:
     path = workspace / model.path.name
     try:

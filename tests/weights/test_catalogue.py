@@ -2,7 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from mobile_llm import models
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.models import embedders
 from mobile_llm.weights import catalogue, names
 from mobile_llm.weights.names import Reference
 
@@ -14,15 +16,16 @@ def test_an_entry_is_consistent_runnable_and_documented(entry):
     assert names.REPO.fullmatch(entry.repo)
     assert names.parse(entry.name).name == Reference(entry.repo, entry.type).name == entry.name
     assert entry.file is None or names.type_of(entry.file) == entry.type
-    assert (ROOT / "mobile_llm" / "models" / "architectures" / f"{entry.architecture}.py").exists()
-    assert f"| `{entry.name}` | {entry.size / 1e6:,.0f} | {entry.type} |" in (ROOT / "docs" / "models.md").read_text()
+    assert entry.architecture in (embedders if entry.embedder else models).ARCHITECTURES
+    page = (ROOT / "docs" / ("documents.md" if entry.embedder else "models.md")).read_text()
+    assert f"| `{entry.name}` | {entry.size / 1e6:,.0f} | {entry.type} |" in page
 
 
 def test_fitting_leaves_room_to_run():
     assert catalogue.fitting(400_000_000) == []
     assert [entry.name for entry in catalogue.fitting(10**9)] == ["smollm2-135m", "smollm2-360m", "lfm2.5-350m"]
     assert [entry.name for entry in catalogue.fitting(2_400_000_000)][-2:] == ["qwen3-1.7b", "gemma4-e2b"]
-    assert catalogue.fitting(8 << 30) == list(catalogue.entries())
+    assert catalogue.fitting(8 << 30) == [entry for entry in catalogue.entries() if not entry.embedder]
 
 
 FILES = [

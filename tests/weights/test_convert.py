@@ -11,7 +11,7 @@ from support.tiny_models import reference_logits, relative_error
 
 from mobile_llm import MobileLLMError, Tokenizer
 from mobile_llm.weights import store
-from mobile_llm.weights.convert import llama
+from mobile_llm.weights.convert import conversion
 from mobile_llm.weights.gguf_file import GGUFFile
 
 
@@ -71,7 +71,7 @@ def llama3_frequency(frequency):
     ],
 )
 def test_the_converted_model_computes_the_same_logits(convert, monkeypatch, config, scale):
-    monkeypatch.setattr(llama, "SLICE_WEIGHTS", 1)
+    monkeypatch.setattr(conversion, "SLICE_WEIGHTS", 1)
     ids = list(range(3, 250, 7))
     expected = transformers_logits(weights(), ids, [scale(1000 ** (-index / 16)) for index in range(16)])
     assert relative_error(reference_logits(convert(checkpoint(**config)).path, ids), expected) < 1e-3

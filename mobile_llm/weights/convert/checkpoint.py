@@ -14,6 +14,7 @@ from mobile_llm.weights.gguf_file import OpenFile
 from mobile_llm.weights.tensor import Tensor
 
 SINGLE, INDEX = WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+POOLING = "1_Pooling/config.json"
 DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
@@ -22,6 +23,11 @@ DESCRIPTIONS = (
     "tokenizer_config.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "vocab.txt",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    POOLING,
     INDEX,
 )
 MAX_DESCRIPTION_BYTES = 100_000_000  # also the limit that safetensors sets for its header
