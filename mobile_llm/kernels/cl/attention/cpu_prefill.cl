@@ -23,21 +23,20 @@ INLINE void attend_to_bytes(floats *mixed, floats *maximum, floats *denominator,
     if (SOFTCAP) query_scale = 1.0f;
     highest *= query_scale;
 
-    // A score, written as a float's bits, gives the weight's exponent, and a parabola in the mantissa gives the rest
-    // within 0.2%.
+    // With 23 bits of fraction and read as a float, n + f is 2^n * m, where m = 1 + f. Within 0.2%, 2^f is
+    // (m * m + 2.0142) / 2^1.5912.
     words weights[PAGE / 4];
-    floats slope = query_scale * 0x1p23f, intercept = (127.0f + TOP_WEIGHT - highest) * 0x1p23f, totals[2] = {0.0f, 0.0f};
+    floats slope = query_scale * 0x1p23f, intercept = (127.0f - 1.5912f + TOP_WEIGHT - highest) * 0x1p23f, totals[2] = {0.0f, 0.0f};
 #pragma nounroll
     for (int key = 0; key < PAGE; key += 8) {
         words r[8];
         EACH_OF(j, 8,
             words bits = to_unsigned(MAD(scores[key + j], slope, intercept));
             floats power = as_floats(bits & 0x7F800000u); floats mantissa = as_floats((bits & 0x007FFFFFu) | 0x3F800000u);
-            floats weight = power * MAD(mantissa * mantissa, (floats)0.3319f, (floats)0.6685f);
+            floats weight = MAD(as_floats(bits), mantissa, power * 2.0142f);
             totals[j % 2] += weight;
             r[j] = as_words(weight + ROUNDER))
-        store_rows((uint *)(weights + key / 4), VECTOR, 0, join_bytes(r[0], r[1], r[2], r[3], 0u, SIGNED_VECTORS),
-                   join_bytes(r[4], r[5], r[6], r[7], 0u, SIGNED_VECTORS));
+        store_rows((uint *)(weights + key / 4), VECTOR, 0, join_weights(r), join_weights(r + 4));
     }
 
     highest = taking ? highest : (floats)LOWEST;

@@ -71,15 +71,35 @@ INLINE void store_rows(uint *rows, int width, int at, words first, words second)
 #endif
 }
 
+// join_bytes with no offset. NEON inserts each byte in one instruction.
+INLINE words join_weights(const words *r) {
+#ifdef __aarch64__
+    uint4 low = r[0].lo, high = r[0].hi;
+#define INSERT(to, from, shift) __asm__("sli %0.4s, %1.4s, #" #shift : "+w"(to) : "w"(from))
+    INSERT(low, r[1].lo, 8); INSERT(high, r[1].hi, 8);
+    INSERT(low, r[2].lo, 16); INSERT(high, r[2].hi, 16);
+    INSERT(low, r[3].lo, 24); INSERT(high, r[3].hi, 24);
+    return (words)(low, high) ^ 0x80808080u;
+#else
+    return join_bytes(r[0], r[1], r[2], r[3], 0u, SIGNED_VECTORS);
+#endif
+}
+
 // sums[j] += dot(the bytes of vectors[i], the signed bytes of row i's word at + j), for `count` rows.
+// Arm's little cores run in order, so each turn loads the next one's operands, and `volatile` keeps it so.
 INLINE void multiply_bytes(ints *sums, const words *vectors, const uint *rows, int width, int at, int count) {
 #if defined(I8MM)
     uint4 squares[4][4];  // [pair of columns][pair of the vector's lanes], each 2 columns x 2 lanes
     EACH_OF(j, 4, EACH_OF(v, 4, squares[j][v] = (uint4)(sums[2 * j][2 * v], sums[2 * j][2 * v + 1], sums[2 * j + 1][2 * v], sums[2 * j + 1][2 * v + 1])))
-#pragma unroll 8
-    for (int i = 0; i < count; i += 2) {
-        const uint4 *lanes = (const uint4 *)(vectors + i), *columns = (const uint4 *)(rows + i * width + 2 * at);
-        EACH_OF(j, 4, EACH_OF(v, 4, __asm__ volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(squares[j][v]) : "w"(columns[j]), "w"(lanes[v]))))
+    uint4 lanes[4], columns[4], next[4];
+    EACH_OF(j, 4, lanes[j] = ((const uint4 *)vectors)[j]; columns[j] = ((const uint4 *)(rows + 2 * at))[j])
+#pragma unroll 16
+    for (int i = 2; i <= count; i += 2) {
+        EACH_OF(j, 4,
+            next[j] = ((const uint4 *)(vectors + i))[j];
+            EACH_OF(v, 4, __asm__ volatile("smmla %0.4s, %1.16b, %2.16b" : "+w"(squares[j][v]) : "w"(columns[j]), "w"(lanes[v])))
+            columns[j] = ((const uint4 *)(rows + i * width + 2 * at))[j])
+        EACH_OF(j, 4, lanes[j] = next[j])
     }
     EACH_OF(j, 4, uint4 even[2]; uint4 odd[2];
         EACH_OF(v, 2, __asm__("zip1 %0.2d, %1.2d, %2.2d" : "=w"(even[v]) : "w"(squares[j][2 * v]), "w"(squares[j][2 * v + 1]));
@@ -88,9 +108,11 @@ INLINE void multiply_bytes(ints *sums, const words *vectors, const uint *rows, i
 #elif defined(DOTPROD)
     uint4 halves[8][2];
     EACH_OF(j, 8, halves[j][0] = as_words(sums[j]).lo; halves[j][1] = as_words(sums[j]).hi)
-#pragma unroll 8
-    for (int i = 0; i < count; i++) {
-        const uint4 *lanes = (const uint4 *)(vectors + i), *columns = (const uint4 *)(rows + i * width + at);
+    words next_lanes = vectors[0], next_columns = *(const words *)(rows + at);
+#pragma unroll 32
+    for (int i = 1; i <= count; i++) {
+        uint4 lanes[2] = {next_lanes.lo, next_lanes.hi}, columns[2] = {next_columns.lo, next_columns.hi};
+        next_lanes = vectors[i], next_columns = *(const words *)(rows + i * width + at);
 #define DOT_COLUMN(j, element) EACH_OF(v, 2, __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[" #element "]" : "+w"(halves[j][v]) : "w"(lanes[v]), "w"(columns[(j) / 4])))
         EACH_OF(j, 2, DOT_COLUMN(4 * j, 0) DOT_COLUMN(4 * j + 1, 1) DOT_COLUMN(4 * j + 2, 2) DOT_COLUMN(4 * j + 3, 3))
     }
