@@ -64,7 +64,7 @@ class Tools:
         value = json.loads(text)
         calls = value if isinstance(value, list) else [value]
         if all(isinstance(call, dict) and list(call) == ["name", "arguments"] for call in calls):
-            return BARE.read(text, self.functions, 0)
+            return BARE.read(text, {name: {} for name in self.functions}, 0)  # no schemas: the types are right already
         return []
 
 

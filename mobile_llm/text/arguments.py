@@ -226,7 +226,8 @@ def _has_tags(value: dict[str, Any], schema: dict[str, Any]) -> bool:
 def _part(schemas: list[dict[str, Any]], key: str | int) -> dict[str, Any]:
     """The schema of a property or an item, in any of `schemas`."""
     if isinstance(key, str):
-        parts = [_dict(each, "properties").get(key, each.get("additionalProperties")) for each in schemas]
+        others = (None if "patternProperties" in each else each.get("additionalProperties") for each in schemas)
+        parts = [_dict(each, "properties").get(key, other) for each, other in zip(schemas, others, strict=True)]
     else:
         leading = ((_list(each, "prefixItems") or _list(each, "items"), each.get("items")) for each in schemas)
         parts = [first[key] if key < len(first) else later for first, later in leading]
