@@ -44,7 +44,7 @@ def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piec
         buffer = b.buffer(
             "weights", round_up(stop - start, tile) * layout.row_bytes(cols) + 4 * tile * layout.lacking(cols)
         )
-        buffer.content = lambda: _packed(tensors, start, stop, tile)
+        buffer.content = lambda: packed(tensors, start, stop, tile)
         return Piece(buffer, layout, start, stop - start)
 
     layout, cols = layout_of(tensors[0].type), tensors[0].cols
@@ -53,18 +53,23 @@ def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piec
     return b.pool.once((tensors, most_rows), lambda: [piece(start, min(start + most_rows, rows)) for start in starts])
 
 
-def _packed(tensors: tuple[Tensor, ...], start: int, stop: int, tile: int) -> Iterator[np.ndarray]:
+def packed(tensors: tuple[Tensor, ...], start: int, stop: int, tile: int) -> Iterator[np.ndarray]:
     layout = layout_of(tensors[0].type)
     rows = round_up(SLICE_BYTES // packed_row_bytes(tensors[0]) + 1, tile)
     for first in range(start, stop, rows):
-        parts = list(_rows(tensors, layout, first, min(first + rows, stop)))
+        parts = list(_rows(tensors, first, min(first + rows, stop)))
         yield layout.pack(parts[0] if len(parts) == 1 else np.concatenate(parts), tile)
 
 
-def _rows(tensors: tuple[Tensor, ...], layout: Layout, start: int, stop: int) -> Iterator[np.ndarray]:
+def rows_to_pack(tensor: Tensor, start: int, stop: int) -> np.ndarray:
+    """In the type of the tensor's layout."""
+    type = layout_of(tensor.type).type
+    return tensor.read(start, stop) if type == tensor.type else gguf.quants.quantize(tensor.floats(start, stop), type)
+
+
+def _rows(tensors: tuple[Tensor, ...], start: int, stop: int) -> Iterator[np.ndarray]:
     for tensor in tensors:
         own = max(start, 0), min(stop, tensor.rows)
         if own[0] < own[1]:
-            widened = tensor.type != layout.type
-            yield gguf.quants.quantize(tensor.floats(*own), layout.type) if widened else tensor.read(*own)
+            yield rows_to_pack(tensor, *own)
         start, stop = start - tensor.rows, stop - tensor.rows

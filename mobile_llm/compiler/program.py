@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from mobile_llm.compiler.batch import Batch
 from mobile_llm.graph import Floats, Op, Retention
 from mobile_llm.kernels.config import KernelConfig
 from mobile_llm.kernels.source import Kernel
+
+if TYPE_CHECKING:
+    from mobile_llm.compiler.expert_slots import Fetch
 
 SLACK = 256  # bytes that a runner adds to every buffer, since vector loads may read past the last value
 
@@ -103,6 +106,7 @@ class Program:
     logits: list[tuple[Place, int]] = field(default_factory=list)  # each piece of the head, and its rows
     states: list[StateBuffer] = field(default_factory=list)
     retentions: list[Retention] = field(default_factory=list)  # in the order of the step buffer's page tables
+    fetches: list["Fetch"] = field(default_factory=list)  # of all buckets, where experts stream
 
     @property
     def launches(self) -> list[Launch]:

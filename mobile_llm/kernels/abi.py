@@ -33,6 +33,12 @@ Q8_WORDS = 12
 AS_FLOATS = 1
 AS_Q8 = 2
 
+# A mixture's tokens are sorted by expert, with a row for each choice. A tile is some rows of one expert.
+TILE_TOKENS = 0  # how many rows; 0 in a tile that is not needed
+TILE_FIRST = 1  # the first of them
+TILE_SLOT = 2  # that holds the expert's weights
+TILE_WORDS = 4
+
 # The head's highest logits: see ops/top_peaks.cl and ops/top_select.cl.
 TOP_CANDIDATES = 64  # the fewest that go to the host
 TOP_BINS = 256

@@ -104,6 +104,9 @@ class CPURunner(Runner):
         self.wait()
         return self._memory[buffer][start : start + nbytes].copy()
 
+    def host_memory(self, buffer: Buffer) -> NDArray[np.uint8]:
+        return self._memory[buffer]
+
     def close(self) -> None:
         self.pool.close()
         self._memory, self._entries = {}, {}

@@ -1,6 +1,7 @@
 """A program run by kernels, on a GPU or on CPU threads."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from mobile_llm.graph import Floats
 from mobile_llm.kernels.config import FEW_TOKENS, power_of_two_below
 from mobile_llm.runtime.candidates import NotFinite, read_candidates, require_finite
 from mobile_llm.runtime.executable import Candidates, Executable, Info, Outputs
+from mobile_llm.runtime.expert_cache import ExpertCache
 from mobile_llm.runtime.kv_cache import KVCache
 from mobile_llm.runtime.runner import Runner
 
@@ -43,6 +45,7 @@ class KernelExecutable(Executable):
         self.context, self.chunk = program.context, max(program.buckets)
         self.state_format = f"kernels-2 {self.config.family} {self.config.dot} {self.config.vector}"
         self.overflowed = False  # it has failed by NotFinite
+        self.experts = ExpertCache(program) if program.fetches else None
         self._token_seconds = 0.0  # of a prompt, where submissions must be kept short
         self._prepared: dict[tuple[Any, ...], list[Segment]] = {}
 
@@ -64,6 +67,8 @@ class KernelExecutable(Executable):
 
     def close(self) -> None:
         self._prepared.clear()
+        if self.experts:
+            self.experts.close()
         self.device.unload(self.program)
 
     def _start(self, batch: Batch) -> Outputs:
@@ -112,10 +117,12 @@ class KernelExecutable(Executable):
             head = self.program.buckets[self._bucket_for(outputs)].head
             work += [(launch, launch.groups(Extent(outputs))) for launch in head]
         size = max(1, -(-len(work) // max(1, round(seconds / SUBMISSION_SECONDS))))
-        starts = [index for index, (launch, _) in enumerate(work) if launch.before or index % size == 0]
-        return [
-            Segment(work[at][0].before, self.runner.prepare(work[at:to])) for at, to in pairwise([*starts, len(work)])
+        fetches = self.experts.host_work if self.experts else {}
+        befores = [
+            partial(fetches[launch], extent.tokens) if launch in fetches else launch.before for launch, _ in work
         ]
+        starts = [index for index, before in enumerate(befores) if before or index % size == 0]
+        return [Segment(befores[at], self.runner.prepare(work[at:to])) for at, to in pairwise([*starts, len(work)])]
 
 
 class KernelOutputs(Outputs):

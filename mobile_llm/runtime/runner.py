@@ -60,6 +60,10 @@ class Runner(ABC):
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         """A copy, once the work before it is done."""
 
+    def host_memory(self, buffer: Buffer) -> NDArray[np.uint8] | None:
+        """The buffer itself, if any thread may write the parts of it that no launch is reading."""
+        return None
+
     @abstractmethod
     def close(self) -> None: ...
 

@@ -6,12 +6,15 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from support.programs import need
 
+from mobile_llm.runtime.expert_reads import packer_for
 from mobile_llm.weights.quants import dequantize, is_supported, random_rows
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, Q2_0, QUANTS
 
-each_type = pytest.mark.parametrize("type", [*FLOATS, *QUANTS], ids=lambda type: type.name)
+ALL_TYPES = [*FLOATS, *QUANTS]
+each_type = pytest.mark.parametrize("type", ALL_TYPES, ids=lambda type: type.name)
 
 
 def test_the_tuned_types():
@@ -54,3 +57,18 @@ def test_the_types_that_the_gguf_package_lacks_are_dequantised_as_llama_cpp_does
     raw, expected = random_rows(type, 65, 1152, np.random.default_rng(0)), np.empty((65, 1152), np.float32)
     getattr(library, f"dequantize_row_{type.name.lower()}")(raw.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
     np.testing.assert_array_equal(dequantize(raw, type), expected)
+
+
+@pytest.mark.parametrize(
+    "type",
+    [pytest.param(type, marks=[pytest.mark.slow] * (type.name not in "Q4_0 Q6_K"), id=type.name) for type in ALL_TYPES],
+)
+def test_the_compiled_repacking_gives_numpys_words(type):
+    need("clang")
+    cols = 3 * max(32, gguf.GGML_QUANT_SIZES[type][0])
+    raw, layout = random_rows(type, 96, cols, np.random.default_rng(0)), layout_of(type)
+    packer, expected = packer_for(layout, cols, 32), layout.pack(raw, 32).reshape(-1).view(np.uint8)
+    found = np.full(len(expected) + 64, 7, np.uint8)
+    packer(raw, found)
+    assert packer.__name__ == "compiled"
+    np.testing.assert_array_equal(found, [*expected, *[7] * 64])

@@ -58,8 +58,12 @@ class Experts(Op):
         return self.down.rows // self.width
 
     @property
+    def tensors(self) -> Expert:
+        return Expert(self.gate, self.up, self.down)
+
+    @property
     def matrices(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys([self.gate, self.up, self.down]))
+        return tuple(dict.fromkeys(self.tensors))
 
     @property
     def weight_bytes(self) -> int:
@@ -79,7 +83,7 @@ class Experts(Op):
     def expert(self, index: int) -> Expert:
         """Always the same tensors, so that their dequantised rows can be kept."""
         if index not in self._experts:
-            parts = zip((self.gate, self.up, self.down), self.rows_of(index), strict=True)
+            parts = zip(self.tensors, self.rows_of(index), strict=True)
             self._experts[index] = Expert(*(tensor.take(rows) for tensor, rows in parts))
         return self._experts[index]
 

@@ -1,0 +1,144 @@
+"""Reads rows of weights from storage and repacks them, several at a time."""
+
+import contextlib
+import ctypes
+import mmap
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from mobile_llm.compiler import packing
+from mobile_llm.device import toolchain
+from mobile_llm.errors import DeviceError
+from mobile_llm.weights.gguf_file import SECTOR, FileReader
+from mobile_llm.weights.quants.layout import Layout, layout_of
+from mobile_llm.weights.quants.native import pack_source
+from mobile_llm.weights.tensor import Tensor
+
+THREADS = 4  # a phone's flash is at its fastest with a few large reads under way
+READ_BYTES = 1 << 20  # the most in one read, if a tile of rows is smaller
+
+Bytes = NDArray[np.uint8]
+Packer = Callable[[Bytes, Bytes], None]  # [rows, row_bytes] of a file, and where their packed form goes
+
+
+@dataclass(frozen=True)
+class Read:
+    tensor: Tensor
+    rows: range
+    packer: Packer
+    destination: Bytes
+
+    def run(self, scratch: Bytes) -> None:
+        reader, size = self.tensor.reader, self.tensor.row_bytes
+        count, as_stored = len(self.rows) * size, layout_of(self.tensor.type).type == self.tensor.type
+        if as_stored and isinstance(reader, FileReader) and count + 2 * SECTOR <= len(scratch):
+            raw = reader.file.read_uncached(reader.offset + self.rows.start * size, count, scratch).reshape(-1, size)
+        else:
+            raw = packing.rows_to_pack(self.tensor, self.rows.start, self.rows.stop)
+        self.packer(raw, self.destination)
+
+
+class Readers:
+    def __init__(self) -> None:
+        self._reads: queue.SimpleQueue[tuple[Read, Pending] | None] = queue.SimpleQueue()
+        self._pending = Pending()
+        for _ in range(THREADS):
+            threading.Thread(target=_work, args=[self._reads], name="mobile-llm-reads", daemon=True).start()
+
+    def start(self, reads: Iterable[Read]) -> None:
+        """After the earlier ones have been waited for."""
+        self._pending = pending = Pending()
+        for read in reads:
+            pending.reads.append(read)
+            self._reads.put((read, pending))
+
+    def wait(self) -> None:
+        """Raises the error of any read that failed, once the others have ended too."""
+        self._pending.finish()
+
+    def abandon(self) -> None:
+        """Returns once nothing more will be written by the reads under way."""
+        self._pending.cancelled = True
+        with self._pending.changed:
+            self._pending.changed.wait_for(lambda: not self._pending.running)
+
+    def close(self) -> None:
+        self._pending.cancelled = True
+        for _ in range(THREADS):
+            self._reads.put(None)
+
+    __del__ = close
+
+
+class Pending:
+    """Reads that are waited for together."""
+
+    def __init__(self) -> None:
+        self.reads: list[Read] = []
+        self.changed = threading.Condition()
+        self.running = self.ended = 0
+        self.cancelled = False
+        self.error: BaseException | None = None
+
+    def run(self, read: Read, scratch: Bytes) -> None:
+        with self.changed:
+            self.running += 1
+        try:
+            if not self.cancelled:
+                read.run(scratch)
+        except BaseException as error:
+            self.error, self.cancelled = error, True
+        with self.changed:
+            self.running, self.ended = self.running - 1, self.ended + 1
+            if not self.running:
+                self.changed.notify()
+
+    def finish(self) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.ended == len(self.reads))
+        if self.error:
+            raise self.error
+
+
+def _work(reads: queue.SimpleQueue[tuple[Read, Pending] | None]) -> None:
+    scratch = np.frombuffer(mmap.mmap(-1, READ_BYTES + 2 * SECTOR, mmap.MAP_PRIVATE), np.uint8)
+    while job := reads.get():
+        job[1].run(job[0], scratch)
+        del job
+
+
+@cache
+def packer_for(layout: Layout, cols: int, tile: int) -> Packer:
+    """Compiled, if there is a compiler and the result agrees with NumPy's."""
+
+    def with_numpy(raw: Bytes, destination: Bytes) -> None:
+        packed = layout.pack(raw, tile).reshape(-1).view(np.uint8)
+        destination[: len(packed)] = packed
+
+    def compiled(raw: Bytes, destination: Bytes) -> None:
+        if len(raw) % tile:
+            with_numpy(raw, destination)
+        else:
+            pack(raw.ctypes.data, destination.ctypes.data, len(raw), addresses)
+
+    if clang := toolchain.find_clang():
+        with contextlib.suppress(DeviceError):
+            source, tables = pack_source(layout, cols, tile)  # the tables are cached, and so stay where they are
+            pack = toolchain.load_library(clang, source, ["-x", "c", "-O2"]).pack
+            pack.argtypes, pack.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p), None
+            addresses = (ctypes.c_void_p * len(tables))(*(table.ctypes.data for table in tables))
+            weights, size = gguf.GGML_QUANT_SIZES[layout.type]
+            raw = np.random.default_rng(0).integers(256, size=(2 * tile, cols // weights * size), dtype=np.uint8)
+            found, expected = np.zeros((2, len(raw) * layout.row_bytes(cols)), np.uint8)
+            compiled(raw, found)
+            with_numpy(raw, expected)
+            if np.array_equal(found, expected):
+                return compiled
+    return with_numpy
