@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mobile_llm import models
 from mobile_llm.engine import supported
+from mobile_llm.models import lora
 from mobile_llm.runtime.executable import Executable
 from mobile_llm.runtime.runner import Progress
 from mobile_llm.selection.loader import Loader
@@ -30,12 +31,13 @@ def load_model(
     make_loader: Callable[[Request], Loader],
     progress: Progress,
     opened: contextlib.ExitStack,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Loaded:
     """`settings` are the other fields of a Request. The file and the loader are closed with `opened`."""
     file = source if isinstance(source, GGUFFile) else GGUFFile(supported.fetch(source, progress))
     supported.check(opened.enter_context(file))
 
-    model = models.load(file, context)  # its graph
+    model = models.load(file, context) if adapter is None else lora.load(file, context, adapter)  # its graph
 
     loader = make_loader(Request(model.graph, context=context or default_context(model), **settings))
     opened.callback(loader.close)

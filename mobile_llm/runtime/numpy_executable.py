@@ -72,6 +72,7 @@ class NumpyExecutable(Executable):
         *,
         chunk: int = CHUNK,
         memory: HostMemory | None = None,
+        most_kept: int | None = None,  # bytes of dequantised weights
     ) -> None:
         self.info = Info("numpy", "NumPy", None, None, "the float32 reference")
         self.graph, self.context, self.kv = graph, context, kv
@@ -81,7 +82,7 @@ class NumpyExecutable(Executable):
         last_users = {source: op for op in graph.ops for source in op.inputs}
         self._last_users = {op: user for op, user in last_users.items() if op not in graph.outputs.values()}
         self._kept: dict[tuple[Tensor, int], Floats] = {}
-        self._room = int(ram.available_bytes() * KEPT_SHARE)
+        self._room = int(min(ram.available_bytes() * KEPT_SHARE, most_kept or np.inf))
 
     def new_cache(self) -> KVCache:
         return KVCache([self.memory.states[state] for state in self.graph.states], self.memory)

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 from mobile_llm.compiler.evaluation import SLICE_WEIGHTS
+from mobile_llm.compiler.ops import Experts
 from mobile_llm.compiler.packing import packed_row_bytes
 from mobile_llm.compiler.program import SLACK, Program
 from mobile_llm.device import ram
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.graph import Graph, KVType
+from mobile_llm.graph import Graph, KVType, Op
 from mobile_llm.kernels.abi import PAGE
 from mobile_llm.runtime import numpy_executable
 from mobile_llm.selection.targets import Target
-from mobile_llm.weights.quants.layout import layout_of
+from mobile_llm.weights.quants.layout import is_widened
 from mobile_llm.weights.tensor import Tensor
 
 HEADROOM = 128 << 20  # of RAM, for the tokenizer, the driver and a reply
@@ -72,24 +73,30 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.rows * packed_row_bytes(tensor) for tensor in tensors)
 
 
+def token_bytes(op: Op) -> int:
+    """Of its matrices, as they are held, that one token meets."""
+    return bytes_of(op.matrices) * op.used // op.stored if isinstance(op, Experts) else bytes_of(op.matrices)
+
+
 def weights_in(graph: Graph) -> int:
     return sum(matrix.rows * matrix.cols for matrix in graph.matrices)
 
 
 def shapes_of(graph: Graph) -> list[object]:
     """What decides a model's speed, for a key."""
-    return [len(graph.ops), *((int(matrix.type), matrix.shape) for matrix in graph.matrices)]
+    streams = ["streams"] * (graph.cached_experts is not None)
+    return [len(graph.ops), *streams, *((int(matrix.type), matrix.shape) for matrix in graph.matrices)]
 
 
 def widening_notice(graph: Graph) -> str | None:
-    wider = [matrix for matrix in graph.matrices if layout_of(matrix.type).type != matrix.type]
+    wider = [matrix for matrix in dict.fromkeys(graph.matrices) if is_widened(matrix.type)]
     if not wider:
         return None
     names = ", ".join(sorted({matrix.type.name for matrix in wider}))
     held, stored = bytes_of(wider), sum(matrix.nbytes for matrix in wider)
     return (
-        f"The kernels lack {names}, so those weights run as {layout_of(wider[0].type).type.name}: "
-        f"{_size(held)} of memory in place of {_size(stored)}. A Q4_0 or Q4_K_M file would be smaller and faster."
+        f"Weights in {names} are widened as they load: {_size(held)} of memory in place of {_size(stored)}. "
+        "A Q2_K, Q3_K or Q4_0 file keeps its size."
     )
 
 

@@ -16,7 +16,7 @@ from mobile_llm.runtime.gpu_runner import GroupTooLarge
 from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.runtime.numpy_executable import NumpyExecutable
 from mobile_llm.runtime.runner import Progress, no_progress
-from mobile_llm.selection import budget, crash_sentinel, last_choice
+from mobile_llm.selection import budget, crash_sentinel, last_choice, streaming
 from mobile_llm.selection.background import Preparation
 from mobile_llm.selection.effort import AtStart, Effort
 from mobile_llm.selection.request import Choice, Request
@@ -36,6 +36,7 @@ class Loader:
         progress: Progress = no_progress,
         may_work: Callable[[], bool] = lambda: True,
     ) -> None:
+        request = streaming.within_memory(request)
         self.request, self._notify, self._progress, self._may_work = request, notify, progress, may_work
         self._selector = Selector(request, AtStart(progress))
         self._remembered = None if request.device == "numpy" else last_choice.load(request)
@@ -76,6 +77,7 @@ class Loader:
         self._loaded = choice, executable
         if not selector.failures:
             self._say(choice.notice, crowding, budget.widening_notice(self.request.graph))
+            self._say(None if self._moving else streaming.notice(self.request.graph, executable))
             if not remembered:
                 self._keep(choice, nbytes)
         return executable
@@ -94,7 +96,7 @@ class Loader:
         """
         assert self._loaded
         if graph not in self._beside:
-            (choice, first), request = self._loaded, replace(self.request, graph=graph, context=context)
+            (choice, first), request = self._loaded, replace(self.request, graph=graph, context=context, memory=None)
             try:
                 self._beside[graph] = self._load_beside(choice, first, request)
             except MobileLLMError as refusal:
@@ -146,7 +148,8 @@ class Loader:
         request = self.request
         if not request.ignore_memory:
             budget.require_numpy(request.graph, request.context, request.kv)
-        executable = NumpyExecutable(request.graph, request.context, request.kv)
+        most_kept = request.memory and int(request.memory * streaming.MB)
+        executable = NumpyExecutable(request.graph, request.context, request.kv, most_kept=most_kept or None)
         if request.device != "numpy":
             executable.info = replace(executable.info, reason=choice.reason)
         self._loaded = choice, executable

@@ -21,6 +21,7 @@ class Request:
     context: int
     kv: KVType
     ignore_memory: bool = False
+    memory: float | None = None  # MB that the weights may take
     held_bytes: int = 0  # of RAM that this very model has now, and would give up
 
     def __post_init__(self) -> None:
@@ -32,17 +33,17 @@ class Request:
         if self.ignore_memory:
             return target.compile(self.graph, self.context, self.kv)
         program = target.compile(self.graph, self.context, self.kv) if self.context <= LONGEST_COMPILED else None
-        nbytes = budget.program_bytes(program) if program else self._bytes_at(target, self.context)
+        nbytes = budget.program_bytes(program) if program else self.bytes_at(target, self.context)
         room = budget.room_on(target, self.held_bytes)
         if nbytes > room.nbytes:
-            fitting = budget.longest_context(room, self.context, lambda context: self._bytes_at(target, context))
+            fitting = budget.longest_context(room, self.context, lambda context: self.bytes_at(target, context))
             raise budget.TooLarge.of(nbytes, room, self.context, fitting, self.kv)
         return program or target.compile(self.graph, self.context, self.kv)
 
-    def _bytes_at(self, target: Target, context: int) -> int:
+    def bytes_at(self, target: Target, context: int) -> int:
         if context <= LONGEST_COMPILED:
             return budget.program_bytes(compile_graph(self.graph, target.config, context, self.kv, LARGEST_BUFFER))
-        half, whole = self._bytes_at(target, LONGEST_COMPILED // 2), self._bytes_at(target, LONGEST_COMPILED)
+        half, whole = self.bytes_at(target, LONGEST_COMPILED // 2), self.bytes_at(target, LONGEST_COMPILED)
         return whole + (whole - half) * (context - LONGEST_COMPILED) * 2 // LONGEST_COMPILED
 
 

@@ -86,8 +86,8 @@ def sample(graph: Graph) -> tuple[Graph, float]:
     while op.residual:
         stream.add(op)
         op = op.residual
-    sums = list(itertools.accumulate(budget.bytes_of(op.matrices) for op in body))
-    wanted = sums[-1] * min(SAMPLE_BYTES, ram.obtainable_bytes() // 4) / budget.bytes_of(graph.matrices)
+    sums = list(itertools.accumulate(map(budget.token_bytes, body)))
+    wanted = sums[-1] * min(SAMPLE_BYTES, ram.obtainable_bytes() // 4) / sum(map(budget.token_bytes, graph.ops))
     ends = ((op, done) for op, done in zip(body, sums, strict=True) if op in stream and done >= wanted)
     last, done = next(ends, (None, sums[-1]))
     return synthetic_model(graph, max(1, graph.vocabulary * done // sums[-1]), last=last), done / sums[-1]
@@ -134,11 +134,12 @@ def _alternate(executables: list[KernelExecutable], share: float) -> list[Speed]
 
 def _round(executable: KernelExecutable) -> tuple[float, float]:
     def seconds(tokens: int) -> float:
+        ids = [(sequence.length + index) % vocabulary for index in range(tokens)]  # equal ones would share experts
         began = running_time()
-        executable.run(Batch([Extension(sequence, [0] * tokens, 1)], prefill=tokens > 1), cache).wait()
+        executable.run(Batch([Extension(sequence, ids, 1)], prefill=tokens > 1), cache).wait()
         return (running_time() - began) / tokens
 
     child.report(None)
     cache = executable.new_cache()
-    sequence = cache.new_sequence()
+    sequence, vocabulary = cache.new_sequence(), sum(rows for _, rows in executable.program.logits)
     return seconds(executable.chunk), statistics.median(seconds(1) for _ in range(DECODED))

@@ -101,3 +101,9 @@ def layout_of(type: Type) -> Layout:
         header = -(-(first_slot + weights // quant.group) // (32 // quant.slot_bits))
     words = header + step // BLOCK * sum(bits for bits, _ in quant.planes)
     return Layout(type, quant, step, words, header, first_slot)
+
+
+def is_widened(type: Type) -> bool:
+    """Whether its quants take more bits in memory than in the file."""
+    layout = layout_of(type)
+    return layout.type != type or bool(layout.quant and layout.quant.widened)
