@@ -264,3 +264,12 @@ def test_the_report_says_what_works_and_how_to_get_the_rest():
     good, bad = Sensors([Scripted(Readings(31.5, thermal_status=1, plugged=True)), denied]).report()
     assert (good.works, good.detail, good.advice) == (True, "battery 31.5°C, status light, plugged in", "")
     assert (bad.works, bad.detail, bad.advice) == (False, "Permission denied", "Ask nicely.")
+
+
+@pytest.mark.parametrize(("sequences", "slowed"), [(1, True), (8, False)])
+def test_slower_steps_are_a_sign_of_heat_unless_the_batch_has_grown(sequences, slowed):
+    bench = Bench(steady(), power="cool")
+    bench.run(60, step=0.1)
+    bench.governor.sequences = sequences
+    bench.run(90, step=0.2, tokens=sequences)
+    assert bool(bench.governor.rested_seconds) == slowed

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support.mock_phone import ADRENO, MockPhone
 from support.programs import need
 from support.tiny_models import write_model
 
@@ -17,9 +18,11 @@ from mobile_llm.device import driver
 from mobile_llm.device.affinity import Placement
 from mobile_llm.device.routes import Route
 from mobile_llm.models.shapes import RandomFile
+from mobile_llm.power import sensors
 from mobile_llm.selection import budget
 from mobile_llm.selection.autotune import timing
 from mobile_llm.selection.effort import Effort
+from mobile_llm.selection.selftest.verdicts import Outcome, Verdict
 from mobile_llm.selection.targets import cpu_targets
 
 WARM_START = """
@@ -88,3 +91,29 @@ def test_a_race_times_each_rival_beside_the_holder():
     sample.build(holder, Effort())
     own, other = sample.race([holder, rival], Effort())
     assert min(*own, *other) > 0
+
+
+@pytest.mark.parametrize(
+    ("outcome", "verdict", "step"),
+    [(Outcome.PASSED, "The GPU works.", "None is needed."), (Outcome.WRONG, "the GPU is not used", "system update")],
+)
+def test_doctors_first_screen_has_the_verdict_and_the_next_step(monkeypatch, tmp_path, capsys, outcome, verdict, step):
+    phone = MockPhone(monkeypatch, tmp_path / "findings")
+    phone.profiles = [replace(ADRENO, driver="Compiler E031.41.03.62")]  # one with known faults
+    phone.verdict = lambda target: Verdict(outcome if target.on_gpu else Outcome.PASSED, "gave what it gave")
+    monkeypatch.setattr(driver, "survey", lambda progress: [])
+    monkeypatch.setattr(diagnosis, "memory_speeds", lambda _: [])
+    monkeypatch.setattr(sensors, "sensor_report", list)
+    texts = []
+    for columns in ("40", "1000"):
+        monkeypatch.setenv("COLUMNS", columns)
+        assert execute(["doctor"]) == 0
+        texts.append(capsys.readouterr().out)
+    screen = texts[0].partition("\n\n")[0]
+    assert screen.startswith("Verdict:") and screen.count("\n") < 16 and "fault" not in texts[0]
+    assert verdict in " ".join(screen.split()) and step in " ".join(screen.split()).partition("Next step:")[2]
+    assert max(map(len, texts[0].splitlines())) <= 40
+    narrow, wide = ([word for word in text.split() if word.isalpha()] for text in texts)
+    assert narrow == wide
+        word for word in texts[1].split() if word.isalpha()
+    ]
