@@ -115,8 +115,8 @@ class Target:
 
 
 def group_targets(profile: Profile, family: str | None) -> list[Target]:
-    """Those that run as work-groups: the device's own family and then the generic one, unless a family is forced."""
-    names = [family] if family else dict.fromkeys([profile.family, "generic"])
+    """Those that run as work-groups: the device's own family, the generic one and the baseline, unless one is forced."""
+    names = [family] if family else dict.fromkeys([profile.family, "generic", "baseline"])
     return [Target(config, profile) for name in names for config in families.configs(name, profile)]
 
 

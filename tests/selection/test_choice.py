@@ -51,7 +51,9 @@ def test_a_sound_gpu_is_taken_without_a_word_and_checked_once(phone):
 def test_configs_fall_through_in_order(phone):
     phone.verdict = lambda path: WRONG_DOT if path.on_gpu else PASSED
     backend = phone.open()
-    assert phone.checked[1:] == group_targets(ADRENO, "adreno") + group_targets(ADRENO, "generic")
+    assert phone.checked[1:] == [
+        target for family in ("adreno", "generic", "baseline") for target in group_targets(ADRENO, family)
+    ]
     assert (backend.info.backend, backend.info.gpu, backend.info.kernels) == ("native", None, "cpu")
     (notice,) = phone.notices
     assert "Adreno 740 gave wrong results in matvec_Q4_0" in notice and "\n" not in notice

@@ -24,6 +24,8 @@ verdicts.KERNEL_SECONDS = float(sys.argv[3])
 said = {{"notices": [], "places": [], "tokens": []}}
 try:
     llm = LLM(sys.argv[1], device=sys.argv[2], speculate=False, notify=said["notices"].append)
+    if sys.argv[4] == "idle" and (preparation := llm.scheduler.session.loader.preparation):
+        preparation.thread.join()
     for piece in llm.generate({PROMPT}, max_tokens=20, temperature=0, repeat_penalty=1, ignore_eos=True):
         said["tokens"].append(piece.token)
         said["places"].append(llm.info.gpu)
@@ -35,15 +37,16 @@ print(json.dumps(said))
 
 
 class Phone:
-    """A Mali-G52. All the tests share its cache, which starts empty."""
+    """Its cache starts empty."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, name="mali-g52"):
+        self.name = name
         self.folder, self.model = folder, write_model(folder / "model.gguf", type="Q4_0")
 
     def run(self, faults, *command):
         report = self.folder / "counts.json"
         done = subprocess.run(
-            [sys.executable, AS_PHONE, "mali-g52", "--report", report, *faults.split(), "--", sys.executable, *command],
+            [sys.executable, AS_PHONE, self.name, "--report", report, *faults.split(), "--", sys.executable, *command],
             env=os.environ | {"XDG_CACHE_HOME": str(self.folder / "cache")},
             capture_output=True,
             text=True,
@@ -53,9 +56,9 @@ class Phone:
         self.counts = json.loads(report.read_text())
         return done.stdout
 
-    def reply(self, device, faults="", limit=120):
+    def reply(self, device, faults="", limit=120, idle=True):
         """Each token must be the float32 reference's choice, or all but tied with it."""
-        said = json.loads(self.run(faults, "-c", REPLY, self.model, device, str(limit)))
+        said = json.loads(self.run(faults, "-c", REPLY, self.model, device, str(limit), "idle" if idle else "at once"))
         logits = reference_logits(self.model, PROMPT + said["tokens"])[len(PROMPT) - 1 :]
         assert all(row[token] > row.max() - 0.1 * row.std() for row, token in zip(logits, said["tokens"], strict=False))
         assert "error" in said or len(said["tokens"]) == 20
@@ -77,6 +80,14 @@ def test_a_second_start_builds_and_checks_nothing(phone):
     assert counts["launches"] <= 20 * (2 * 8 + 8) + 8  # those of the reply alone
 
 
+def test_a_first_reply_waits_for_no_build_and_the_model_moves_once_they_are_done(tmp_path):
+    fresh = Phone(tmp_path, "adreno-830")
+    said = fresh.reply("auto", "--slow-builds 1000", idle=False)
+    assert set(said["places"]) == {None} and "in the background" in said["notices"][0]
+    said = fresh.reply("auto", "--reject-on read_imageui")
+    assert (set(said["places"]), said["kernels"], said["dot"]) == ({"Adreno 830"}, "adreno", "qcom")  # on buffers
+
+
 @pytest.mark.parametrize(
     ("fault", "told"),
     [
@@ -96,7 +107,7 @@ def test_faulty_dot_builtins_give_way_to_other_kernels(phone, fault, told):
 @pytest.mark.parametrize(("fault", "told"), [("--skip-kernels", "wrong results"), ("--crash-on kernel", "crashed")])
 def test_a_useless_gpu_gives_way_to_the_cpu_or_an_error(phone, fault, told):
     said = phone.reply("auto", fault)
-    assert set(said["places"]) == {None} and [told in notice for notice in said["notices"]] == [True]
+    assert set(said["places"]) == {None} and told in said["notices"][-1]
     assert told in phone.reply("gpu", fault)["error"]
     assert phone.counts["source_builds"] == phone.counts["launches"] == 0
 

@@ -1,6 +1,5 @@
 """Real processes that are frozen, killed, forked or out of disk, on this machine's CPU."""
 
-import contextlib
 import json
 import os
 import signal
@@ -14,9 +13,10 @@ from support.programs import need
 from support.stand_in_sensors import Termux, eventually
 from support.tiny_models import write_model
 
-from mobile_llm import LLM
+from mobile_llm import LLM, MobileLLMError
 from mobile_llm.device import affinity, cpu
 
+REFUSED = 3
 # The children stop in their work until the test lets them go, so that a signal cannot come too late.
 SITE = """
 import os, pathlib, time
@@ -130,8 +130,8 @@ def test_a_model_opened_on_one_core_takes_the_cores_that_come(model, monkeypatch
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("kernels", ["cpu", pytest.param("generic", marks=pytest.mark.slow)])
-def test_a_child_forked_in_mid_reply_finishes_it(model, kernels):
+@pytest.mark.parametrize(("kernels", "status"), [("cpu", 0), pytest.param("generic", REFUSED, marks=pytest.mark.slow)])
+def test_a_child_forked_in_mid_reply_finishes_it_or_is_refused_a_forced_driver(model, kernels, status):
     with LLM(model, device="cpu", kernels=kernels, notify=lambda _: None) as llm:
         options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
         expected = [piece.token for piece in llm.generate("Once", **options)]
@@ -139,10 +139,13 @@ def test_a_child_forked_in_mid_reply_finishes_it(model, kernels):
         first = next(pieces).token  # the next batch is under way
         if not (pid := os.fork()):
             signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(60)
-            with contextlib.suppress(BaseException):
-                tokens = [first, *(piece.token for piece in pieces)]
-                llm.close()
-                os._exit(tokens != expected)
-            os._exit(2)
+            ending = 2
+            try:
+                with llm:
+                    ending = [first, *(piece.token for piece in pieces)] != expected
+            except MobileLLMError:
+                ending = REFUSED
+            finally:
+                os._exit(ending)
         assert [first, *(piece.token for piece in pieces)] == expected
-        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == status
