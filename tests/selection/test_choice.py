@@ -277,7 +277,8 @@ def test_a_refusal_names_the_longest_context_that_fits(phone, monkeypatch, devic
     assert not phone.checked
     size, unit, fitting = re.search(r"needs ([\d.]+) (.B).*\nA context of (\d+)", str(refusal.value)).groups()
     cache_bytes = 2 * 5 * 64 * 2 * context  # keys and values, heads, their size, a half
-    assert cache_bytes < float(size) * {"MB": 1e6, "GB": 1e9}[unit] < cache_bytes * 1.01 + 30e6
+    most = cache_bytes * (1.01 if device in ("gpu", "numpy") else 1.6)  # the CPU may keep int8 copies
+    assert cache_bytes < float(size) * {"MB": 1e6, "GB": 1e9}[unit] < most + 30e6
     assert phone.open(device=device, context=int(fitting)).context == int(fitting)
     with pytest.raises(MobileLLMError):
         phone.open(device="cpu" if device == "auto" else device, context=int(fitting) + 64)
