@@ -153,14 +153,17 @@ def unsave(chat: Chat) -> None:
 
 
 def delete(chat_id: str) -> None:
-    """Remove a chat and every copy of its text: in the prompt's history, the model's state and half-written files."""
+    """Remove a chat and every copy of its text: in the prompt's history, the model's state, uploads and drafts."""
+    from mobile_llm.apps.documents import consultation
     from mobile_llm.engine import saved
 
     path, typed = path_of(chat_id), set()
     with locked():
         with contextlib.suppress(MobileLLMError):
-            messages = all_messages(load(chat_id).messages)
+            chat = load(chat_id)
+            messages = all_messages(chat.messages)
             typed = {f"\n\n{each['content']}" for each in messages if each["role"] != "assistant"}
+            consultation.remove_uploads(consultation.searched_in(chat))
 
         def is_ours(entry: prompt_history.Entry) -> bool:
             """An entry may have no id, or that of the chat that this is a copy of. Attachments precede its text."""

@@ -28,7 +28,9 @@ class LazyEmbedder:
         with self._lock:
             if not self._loaded and self.model != NONE:
                 name = self.model or next((each.name for each in store.stored() if each.name == DEFAULT), None)
-                self._loaded = Embedder(name, **self._settings) if name else None
+                if name:
+                    self._loaded = Embedder(name, **self._settings)
+                    self._loaded.listeners.on_progress = None  # its callers show the progress of their whole jobs
             return self._loaded
 
     def close(self) -> None:

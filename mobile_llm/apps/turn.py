@@ -23,6 +23,7 @@ class Turn:
         self.start = at + self.is_retry  # of the messages that this turn replaces
         self.asked: list[Message] = [] if self.is_retry else [{"role": "user", "content": question}]
         self.prompt = [*messages[: self.start], *self.asked]
+        self.sources: list[str] = []  # of the passages that the reply is given
 
     def transcript(self, reply: Message | None = None, finish_reason: str | None = None) -> list[Message]:
         """The chat's messages, given the reply so far.
@@ -46,6 +47,8 @@ class Turn:
         finish_reason = finish_reason or "cancelled"
         if not reply or (finish_reason in UNFINISHED and not length([reply])):
             return self.asked
+        if self.sources:
+            reply = reply | {"sources": self.sources}
         return [*self.asked, reply if finish_reason == "stop" else reply | {"finish_reason": finish_reason}]
 
 

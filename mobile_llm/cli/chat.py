@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.argument("model", required=False)
 @click.option("--resume", "-r", is_flag=True, help="Go on from the latest chat.")
 @click.option("--id", "chat_id", metavar="ID", help="Go on from this chat.")
+@options.embedder_option
 @options.conversation_options
 @options.sampling_options
 @options.engine_options

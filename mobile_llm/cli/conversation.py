@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mobile_llm.apps import chats
+from mobile_llm.apps.attachments import Attachments, Problems
+from mobile_llm.apps.documents import consultation
+from mobile_llm.apps.documents.library import Library
 from mobile_llm.apps.turn import CHECKPOINT_SECONDS, UNFINISHED, Turn, last_question
 from mobile_llm.cli import chat_settings, options, terminal
 from mobile_llm.cli.reply_view import ENDINGS, ReplyView, ctrl_c_cancels
@@ -35,6 +38,9 @@ class Conversation:
         self.view = ReplyView(markdown=True)
         self.llm = self.open_llm(model, settings)
         self.chat = chats.Chat(lasting_name(model), settings=settings)
+        self.library = Library(
+            options.lazy_embedder(flags, self.view.note), lambda: bool(self.llm.scheduler.generations)
+        )
         self.unsaved = False
         self.between_tokens: Callable[[], None] = lambda: None
         self.begin(flags.get("system"))
@@ -47,13 +53,17 @@ class Conversation:
         first = self.chat.messages[:1]
         return first[0]["content"] if first and first[0]["role"] == "system" else None
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return options.sampling({**self.flags, **self.chat.settings})
+
     def begin(self, system: str | None) -> None:
         messages = [{"role": "system", "content": system}] if system else []
         self.enter(chats.Chat(self.chat.model, messages, settings=self.chat.settings))
 
     def enter(self, chat: chats.Chat) -> None:
         self.chat = chat
-        self.attachments: list[str] = []
+        self.attachments = Attachments(Problems(self.view.note))
         self.refused: Turn | None = None  # for /retry and /edit
         self.prefill = chat.draft  # what the next prompt starts with
         self.editing = False
@@ -113,16 +123,19 @@ class Conversation:
             raise
         self.chat.model, self.chat.settings, self.last = lasting_name(model), settings, None
 
-    def ask(self, question: str, *, replace: bool = False) -> None:
+    def ask(self, question: str, *, replace: bool = False, search: bool = True) -> None:
         """Take a turn, or take the last one again. The question is on disk before the model sees it."""
         if replace and self.refused:
             replace = self.refused.start < len(self.chat.messages)
-        turn = Turn(self.chat.messages, "\n\n".join([*self.attachments, question]), replace=replace)
-        self.attachments, self.refused, self.chat.messages = [], None, turn.transcript()
+        text, searched = self.attachments.compose(self.llm, question, self.system, self.sampling.get("max_tokens"))
+        consultation.search_in(self.chat, [*consultation.searched_in(self.chat), *searched])
+        turn = Turn(self.chat.messages, text, replace=replace)
+        self.attachments = Attachments(self.attachments.problems)
+        self.refused, self.chat.messages = None, turn.transcript()
         if terminal.is_interactive():
             self.chat.draft = ""
         self.save_if_possible()
-        reply = self.start_reply(turn)
+        reply = self.start_reply(turn, question if search else None)
         with ctrl_c_cancels(reply), self.ending.deferred(reply.cancel):
             try:
                 self.stream(turn, reply)
@@ -132,6 +145,7 @@ class Conversation:
                 if reply.generated_tokens:
                     self.tokens_since_state += reply.prompt_tokens - reply.cached_tokens + reply.generated_tokens
                 self.save()
+        self.view.list_sources(turn.sources)
         if ending := (ENDINGS | {"cancelled": "Stopped."}).get(reply.finish_reason or ""):
             self.view.note(ending)
         if turn.keeps_earlier(reply.message, reply.finish_reason):
@@ -140,18 +154,34 @@ class Conversation:
         if self.tokens_since_state >= max(STATE_TOKENS, self.llm.context_used * STATE_SHARE):
             self.save_state()
 
-    def start_reply(self, turn: Turn) -> "Reply":
+    def start_reply(self, turn: Turn, search_for: str | None) -> "Reply":
         """A question that is refused leaves the transcript, where it would crowd out the turns before it."""
-        flags = {**self.flags, **self.chat.settings}
-        think = options.given(flags, ["think"])
+        think = options.given({**self.flags, **self.chat.settings}, ["think"])
         try:
-            return self.llm.chat(turn.prompt, drop_old_turns=True, **options.sampling(flags), **think)
+            messages = turn.prompt if search_for is None else self.with_passages(turn, search_for)
+            return self.llm.chat(messages, drop_old_turns=True, **self.sampling, **think)
         except MobileLLMError:
             self.chat.messages, self.refused = turn.before, turn
             if terminal.is_interactive():
                 self.keep_draft("")
             self.save_if_possible()
             raise
+
+    def with_passages(self, turn: Turn, question: str) -> list[chats.Message]:
+        reading = consultation.consult(
+            self.library,
+            self.llm,
+            turn.prompt,
+            consultation.searched_in(self.chat),
+            self.attachments.problems,
+            terminal.progress,
+            question=question,
+            max_tokens=self.sampling.get("max_tokens"),
+        )
+        if reading.note:
+            self.view.note(reading.note)
+        turn.sources = reading.sources
+        return reading.messages
 
     def stream(self, turn: Turn, reply: "Reply") -> None:
         due = time.monotonic() + CHECKPOINT_SECONDS
@@ -212,7 +242,7 @@ class Conversation:
         self.save_state()
 
     def close(self) -> None:
-        with self.ending.deferred(), contextlib.closing(self.llm):
+        with self.ending.deferred(), contextlib.closing(self.llm), contextlib.closing(self.library):
             self.put_away()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from mobile_llm.apps import plain_text
 from mobile_llm.cli import inputs, options, terminal
 
 
@@ -28,9 +29,9 @@ def command(model: str, texts: tuple[str, ...], files: tuple[Path, ...], context
     """
     from mobile_llm.engine.embedder import Embedder
 
-    chosen = [inputs.decode(os.fsencode(text), "A text") for text in texts]
+    chosen = [plain_text.decode(os.fsencode(text), "A text") for text in texts]
     for path in files:
-        chosen += lines(inputs.read_text(path, inputs.MAX_CORPUS_BYTES))
+        chosen += lines(plain_text.read_text(path, plain_text.MAX_CORPUS_BYTES))
     if not texts and not files:
         chosen = lines(inputs.read_stdin())
     if not chosen:

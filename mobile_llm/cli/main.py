@@ -17,6 +17,7 @@ COMMANDS = {
     "run": "Answer one prompt, or a file of them.",
     "serve": "Offer OpenAI's API and a chat page.",
     "embed": "Turn texts into vectors.",
+    "index": "Prepare, list or forget documents.",
     "pull": "Download a model.",
     "list": "Show the stored models.",
     "rm": "Delete a stored model.",

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mobile_llm.cli import inputs, options, terminal
+from mobile_llm.apps import plain_text
+from mobile_llm.cli import options, terminal
 from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def command(model: str, file: Path, chunks: int | None, as_json: bool, **flags: 
 
     The text is cut into chunks. Each is read from an empty context, and its second half is scored.
     """
-    text = inputs.read_text(file, inputs.MAX_CORPUS_BYTES).removesuffix("\n")
+    text = plain_text.read_text(file, plain_text.MAX_CORPUS_BYTES).removesuffix("\n")
     context = flags["context"]
     with options.open_llm(model, flags) as llm:
         bos = llm.tokenizer.with_bos([])

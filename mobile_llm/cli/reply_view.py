@@ -82,6 +82,10 @@ class ReplyView:
         finally:
             self.end()
 
+    def list_sources(self, sources: list[str]) -> None:
+        for source in sources:
+            self.note(f"From {source}")
+
     def note(self, text: str, style: str = DIM) -> None:
         """A notice on rows of its own, even in the middle of a reply."""
         self.thinking.end_line()

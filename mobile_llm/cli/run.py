@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mobile_llm.cli import inputs, options, terminal
+from mobile_llm.apps import plain_text
+from mobile_llm.cli import options, terminal
+from mobile_llm.cli.material import Material
 from mobile_llm.cli.reply_view import ENDINGS, ReplyView
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.wake_lock import wake_lock
@@ -46,7 +48,9 @@ def one_path(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]
 
 @click.command(cls=Run)
 @click.argument("words", nargs=-1, metavar="[MODEL] [PROMPT]...")
-@click.option("--file", "-f", "files", type=PATH, multiple=True, help="Put text files before the prompt.")
+@click.option("--file", "-f", "files", type=PATH, multiple=True, help="Read files or folders before the prompt.")
+@click.option("--summarise", "--summarize", is_flag=True, help="Summarise the files and piped input, of any length.")
+@options.embedder_option
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
 @click.option(
     "--schema", type=PATH, multiple=True, callback=one_path, help="Reply in JSON that fits this JSON Schema file."
@@ -82,9 +86,9 @@ def command(ctx: click.Context, words: tuple[str, ...], **flags: Any) -> int:
     if not flags["prompts"]:
         if flags["output"] or flags["while_charging"]:
             raise click.UsageError("--output and --while-charging go with --batch.")
-        return answer(model, gather(" ".join(prompt), flags["files"], flags["raw"]), settings, flags)
-    if prompt or flags["files"] or not flags["output"]:
-        raise click.UsageError("--batch needs --output, and takes no other prompt or file.")
+        return answer(model, Material(" ".join(prompt), flags), settings, flags)
+    if prompt or flags["files"] or flags["summarise"] or not flags["output"]:
+        raise click.UsageError("--batch needs --output, and takes no other prompt or file, nor --summarise.")
     return answer_batch(model, settings, flags)
 
 
@@ -114,7 +118,7 @@ def is_model(words: tuple[str, ...]) -> bool:
 
 def read_schema(path: Path) -> dict[str, Any]:
     try:
-        schema = json.loads(inputs.read_text(path))
+        schema = json.loads(plain_text.read_text(path))
     except (ValueError, RecursionError) as error:
         raise MobileLLMError(f"{path} is not JSON: {error}. Correct it.") from None
     if not isinstance(schema, dict):
@@ -122,29 +126,19 @@ def read_schema(path: Path) -> dict[str, Any]:
     return schema
 
 
-def gather(prompt: str, files: tuple[Path, ...], raw: bool) -> str:
-    """The material comes first, so that a small model has the question fresh."""
-    prompt = inputs.decode(os.fsencode("" if prompt == "-" else prompt), "The prompt")
-    if raw:
-        text = "".join([*map(inputs.read_text, files), inputs.read_stdin(), prompt])
-    else:
-        text = "\n\n".join(filter(None, [*map(inputs.attachment, files), inputs.read_stdin().rstrip(), prompt]))
-    if not text.strip():
-        raise click.UsageError("There is no prompt. Give one, name a --file, or pipe text in.")
-    return text
-
-
-def answer(model: str, prompt: str, settings: "Settings", flags: Mapping[str, Any]) -> int:
+def answer(model: str, material: Material, settings: "Settings", flags: Mapping[str, Any]) -> int:
     from mobile_llm.apps import batch
 
     view = ReplyView(markdown=not flags["raw"] and not flags["schema"])
     with wake_lock(flags["wake_lock"], terminal.notify), options.open_llm(model, flags, view.note) as llm:
+        prompt, sources = material.prompt(llm, settings.options, view.note)
         reply, _ = batch.start_reply(llm, {"prompt": prompt}, settings)
         if flags["as_json"]:
             reply.read()
-            terminal.echo_json({"model": llm.name} | batch.outcome(reply))
+            terminal.echo_json({"model": llm.name} | batch.outcome(reply) | ({"sources": sources} if sources else {}))
         else:
             view.stream(reply)
+            view.list_sources(sources)
     ending = ENDINGS.get(reply.finish_reason or "")
     if ending and flags["schema"]:
         raise MobileLLMError(f"The JSON is not complete. {ending}")
@@ -160,7 +154,7 @@ def answer_batch(model: str, settings: "Settings", flags: Mapping[str, Any]) -> 
     from mobile_llm.engine import supported
 
     source, output = flags["prompts"], flags["output"]
-    prompts = batch.parse_prompts(inputs.read_text(source, inputs.MAX_CORPUS_BYTES), str(source))
+    prompts = batch.parse_prompts(plain_text.read_text(source, plain_text.MAX_CORPUS_BYTES), str(source))
     if output.exists() and output.samefile(source):
         raise MobileLLMError(f"{output} is the file of prompts. Name another --output.")
     path = supported.fetch(model, terminal.progress)

@@ -18,6 +18,7 @@ from mobile_llm.errors import MobileLLMError
 @options.conversation_options
 @options.sampling_options
 @options.engine_options
+@options.embedder_option
 @options.wake_lock_option
 def command(model: str | None, host: str, port: int, api_key: str | None, **flags: Any) -> None:
     """Offer MODEL to apps through OpenAI's API, and to the browser as a chat page.
@@ -33,7 +34,10 @@ def command(model: str | None, host: str, port: int, api_key: str | None, **flag
     if not host:  # to a socket, that means every address
         raise MobileLLMError("--host is empty. Give an address, or leave it out.")
     key = access.stored_key() if api_key is None else access.checked_key(api_key, "--api-key")
-    with hosting.listen(host, port) as listener, options.open_llm(model, flags) as llm:
+    embedder = options.lazy_embedder(flags)
+    with hosting.listen(host, port) as listener, options.open_llm(model, flags) as llm, contextlib.closing(embedder):
+        if embedder.model:
+            embedder.get()
         llm.generate(
             "?", **options.sampling(flags)
         )  # never read: a bad tokenizer or flag is refused before clients come
@@ -45,7 +49,7 @@ def command(model: str | None, host: str, port: int, api_key: str | None, **flag
             if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
                 signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
             defaults = options.given(flags, options.SAMPLING | options.CONVERSATION)
-            server = hosting.Server(llm, listener, key, host, **defaults)
+            server = hosting.Server(llm, listener, key, host, embedder, **defaults)
             terminal.echo(f"Chat: {server.link}\nAPI:  {server.url}/v1\nKey:  {key}")
             terminal.notify(f"Serving {llm.name} on {llm.info.gpu or 'the CPU'}. Ctrl-C stops it.")
             server.serve_until_stopped()

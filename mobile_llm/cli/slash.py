@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mobile_llm.apps import chats, turn
-from mobile_llm.cli import inputs, model_menu, terminal
+from mobile_llm.apps.attachments import Attachments, free_tokens
+from mobile_llm.apps.documents import consultation
+from mobile_llm.cli import model_menu, terminal
 from mobile_llm.cli.conversation import Conversation, decode_rate
 from mobile_llm.cli.rows import screen_width
 from mobile_llm.errors import MobileLLMError
@@ -23,7 +25,7 @@ class Leave(Exception):
 
 def show_help(talk: Conversation, argument: str) -> None:
     for name, (operand, summary, _) in COMMANDS.items():
-        terminal.notify(f"{f'/{name} {operand}':<14} {summary}")
+        terminal.notify(f"{f'/{name} {operand}':<17} {summary}")
     talk.view.note("End a line with \\ to go on below it. Ctrl-C stops a reply. Start with // to send a slash.")
 
 
@@ -67,15 +69,56 @@ def path_in(argument: str) -> Path:
 
 def file(talk: Conversation, argument: str) -> None:
     if not argument:
-        raise MobileLLMError("Name the file: /file PATH")
-    text = inputs.attachment(path_in(argument))
-    count = len(talk.llm.tokenizer.encode(text))
-    if count >= talk.llm.context:
-        raise MobileLLMError(
-            f"{argument} has {count} tokens, and the context holds {talk.llm.context}. Send a part, or raise --context."
-        )
-    talk.attachments.append(text)
-    talk.view.note(f"{path_in(argument).name} ({count} tokens) goes with your next message.")
+        raise MobileLLMError("Name a file or a folder: /file PATH")
+    if argument == "-":
+        return detach(talk)
+    attachments, room = talk.attachments, free_tokens(talk.llm, "", talk.system, talk.sampling.get("max_tokens"))
+    document = attachments.add(path_in(argument))
+    try:
+        if (count := document.tokens(talk.llm, room)) <= room:
+            note = f"{document.path.name} ({count} tokens) goes with your next message."
+        elif document.searchable:
+            count = talk.library.prepare([document.path], attachments.problems, terminal.progress)
+            note = (
+                f"{document.path.name} ({count:,} passages) does not fit the context, so each question will search it."
+            )
+        else:
+            raise MobileLLMError(f"{argument} has {count} tokens, and {room} are free. Save it as a file first.")
+    except BaseException:
+        attachments.documents.remove(document)
+        raise
+    attachments.problems.end_batch()
+    talk.view.note(note)
+
+
+def detach(talk: Conversation) -> None:
+    searched, talk.attachments = consultation.searched_in(talk.chat), Attachments(talk.attachments.problems)
+    if searched:
+        consultation.search_in(talk.chat, [])
+        talk.save()
+        consultation.remove_uploads(searched)
+    talk.view.note("Nothing is attached now.")
+
+
+def summarise(talk: Conversation, argument: str) -> None:
+    """The named path, or else what has just been attached, or else the documents that this chat searches."""
+    pending, chosen = talk.attachments, Attachments(talk.attachments.problems)
+    if argument or not pending.documents:
+        chosen.add_all([path_in(argument)] if argument else consultation.searched_in(talk.chat))
+    else:
+        chosen = pending
+    if not chosen.documents:
+        raise MobileLLMError("Name a file or a folder: /summarise PATH")
+    prompt = chosen.summary_prompt(talk.llm, "", talk.system, talk.sampling, terminal.progress)
+    if chosen is pending:
+        searched = chosen.compose(talk.llm, "").searched
+        consultation.search_in(talk.chat, [*consultation.searched_in(talk.chat), *searched])
+    talk.attachments = Attachments(pending.problems)
+    try:
+        talk.ask(prompt, search=False)
+    finally:
+        if chosen is not pending:
+            talk.attachments = pending
 
 
 def model(talk: Conversation, argument: str) -> None:
@@ -156,14 +199,15 @@ COMMANDS: dict[str, tuple[str, str, Callable[[Conversation, str], None]]] = {
     "retry": ("", "answer again", retry),
     "edit": ("[TEXT]", "change your last message", edit),
     "system": ("[TEXT]", "show, set or clear (-)", system),
-    "file": ("PATH", "attach a text file", file),
+    "file": ("PATH", "attach a file or folder; - detaches", file),
+    "summarise": ("[PATH]", "summarise a long document", summarise),
     "model": ("[NAME]", "list or switch models", model),
     "save": ("[PATH]", "copy to .md or .json", save),
     "chats": ("[N]", "list or open saved chats", list_or_open),
     "stats": ("", "device, speed, context", stats),
     "exit": ("", "leave, as Ctrl-D does", leave),
 }
-ALIASES = {"?": "help", "quit": "exit", "bye": "exit"}
+ALIASES = {"?": "help", "summarize": "summarise", "quit": "exit", "bye": "exit"}
 
 
 def handle(talk: Conversation, line: str, *, replace: bool = False) -> None:

@@ -12,11 +12,13 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from mobile_llm.apps.documents.library import Library
 from mobile_llm.apps.parameters import check_model, model_names
 from mobile_llm.engine.llm import LLM
 from mobile_llm.server import openai
 from mobile_llm.server.body import read_object
 from mobile_llm.server.chat_routes import ChatRoutes
+from mobile_llm.server.embedding_routes import EmbeddingRoutes
 from mobile_llm.server.failures import Failure, json_response
 from mobile_llm.server.handlers import complete
 from mobile_llm.server.jobs import Job, Jobs
@@ -25,17 +27,18 @@ from mobile_llm.server.streaming import CompletionResponse
 
 
 class App:
-    def __init__(self, llm: LLM, jobs: Jobs, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, llm: LLM, jobs: Jobs, defaults: Mapping[str, Any], library: Library) -> None:
         self.llm, self.jobs, self.defaults = llm, jobs, defaults
         self.names = model_names(llm)
         self.card = {"id": llm.name, "object": "model", "created": int(time.time()), "owned_by": "mobile-llm"}
         self.router = Router(
             [
                 *(Route(each.path, partial(self.accept, each), methods=["POST"]) for each in openai.ENDPOINTS),
+                *EmbeddingRoutes(library.embedder.get).routes(),
                 Route("/v1/models", self.models),
                 Route("/v1/models/{name:path}", self.model),
                 Route("/health", self.health),
-                *ChatRoutes(llm, jobs, defaults, self.check_device).routes(),
+                *ChatRoutes(llm, jobs, defaults, self.check_device, library).routes(),
             ],
             redirect_slashes=False,
         )

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import asdict
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from starlette.requests import Request
@@ -17,17 +18,23 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from mobile_llm.apps import chats
+from mobile_llm.apps.attachments import Attachments, Problems
+from mobile_llm.apps.documents import consultation
+from mobile_llm.apps.documents.library import Library
 from mobile_llm.apps.parameters import TEXT, Parameters
 from mobile_llm.apps.turn import Turn, last_question
 from mobile_llm.engine.llm import DEFAULT_CONTEXT, LLM
 from mobile_llm.engine.options import RULES, SWITCH
+from mobile_llm.engine.reply import Reply
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.runtime.runner import no_progress
+from mobile_llm.server import page_files
 from mobile_llm.server.body import read_object
 from mobile_llm.server.failures import Failure, invalid, json_response
 from mobile_llm.server.jobs import Jobs
 from mobile_llm.server.page_turn import PageTurn, chat_event
 
-SCRIPTS = ("chat.js", "api.js", "markdown.js", "vendor/markdown-it.min.js")
+SCRIPTS = ("chat.js", "api.js", "files.js", "markdown.js", "vendor/markdown-it.min.js")
 PAGE = {  # these hold no secret, and need no key
     "/": ("index.html", "text/html"),
     "/style.css": ("style.css", "text/css"),
@@ -39,9 +46,14 @@ EVENTS = "application/x-ndjson"
 
 class ChatRoutes:
     def __init__(
-        self, llm: LLM, jobs: Jobs, defaults: Mapping[str, Any], check_device: Callable[[], Awaitable[None]]
+        self,
+        llm: LLM,
+        jobs: Jobs,
+        defaults: Mapping[str, Any],
+        check_device: Callable[[], Awaitable[None]],
+        library: Library,
     ) -> None:
-        self.check_device = check_device
+        self.check_device, self.library = check_device, library
         self.llm, self.jobs, self.system = llm, jobs, defaults.get("system")
         self.defaults = {name: value for name, value in defaults.items() if name != "system"}
         # A model that was opened by its path is named after the file, and only the path finds it again.
@@ -84,9 +96,10 @@ class ChatRoutes:
 
     async def take_turn(self, request: Request) -> Response:
         """Answers `question`, or with `retry` the last one again. Without an `id` it begins a chat."""
-        given = Parameters(await read_object(request))
+        given = Parameters(await read_object(request, page_files.MAX_REQUEST_BYTES))
         chat_id, retry = given.take("id", TEXT), given.take("retry", SWITCH)
         question = None if retry else given.take("question", TEXT, required=True)
+        files = [] if retry else given.take("files", page_files.FILES) or []
         given.finish()
         await self.check_device()
         async with self.changing:
@@ -94,11 +107,9 @@ class ChatRoutes:
             if earlier and earlier.writing:
                 raise Failure(409, "A reply is being written in this chat. Wait for it, or stop it.")
             chat = earlier.chat if earlier else await load(chat_id) if chat_id else self.new_chat()
-            turn = Turn(chat.messages, question_to_retry(chat) if question is None else question, replace=bool(retry))
-            options = {name: each for name, each in chat.settings.items() if name in RULES or name == "think"}
+            question = question_to_retry(chat) if question is None else question
             # A refusal comes before anything is stored, and the page still has the question as its draft.
-            reply = await asyncio.to_thread(self.llm.chat, turn.prompt, **(self.defaults | options))
-            page_turn = PageTurn(chat, turn, reply)
+            page_turn = PageTurn(chat, *await asyncio.to_thread(self.begin, chat, question, files, bool(retry)))
             self.jobs.submit(page_turn.job)
             if earlier:
                 await asyncio.to_thread(earlier.release)
@@ -110,6 +121,36 @@ class ChatRoutes:
             self.turns[task] = page_turn
             task.add_done_callback(self.turns.pop)
         return streamed(page_turn, request)
+
+    def begin(
+        self, chat: chats.Chat, question: str, files: list[dict[str, str]], retry: bool
+    ) -> tuple[Turn, Reply, list[str]]:
+        """The turn, its reply, and what the user should know of its documents."""
+        options = self.defaults | {
+            name: each for name, each in chat.settings.items() if name in RULES or name == "think"
+        }
+        system = next((each["content"] for each in chat.messages[:1] if each["role"] == "system"), None)
+        notes, kept, limit = list[str](), list[Path](), options.get("max_tokens")
+        attachments = Attachments(Problems(notes.append))
+        with page_files.uploaded(files, kept) as paths:
+            attachments.add_all(paths)
+            text, searched = attachments.compose(self.llm, question, system, limit)
+            turn, roots = Turn(chat.messages, text, replace=retry), [*consultation.searched_in(chat), *searched]
+            reading = consultation.consult(
+                self.library,
+                self.llm,
+                turn.prompt,
+                roots,
+                attachments.problems,
+                no_progress,
+                question=question,
+                max_tokens=limit,
+            )
+            reply = self.llm.chat(reading.messages, **options)
+            kept += searched
+        consultation.search_in(chat, roots)
+        turn.sources = reading.sources
+        return turn, reply, [page_files.by_name(note, [*paths, *roots]) for note in [*notes, reading.note] if note]
 
     def new_chat(self) -> chats.Chat:
         settings = dict(self.defaults)

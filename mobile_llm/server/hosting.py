@@ -7,6 +7,8 @@ from urllib.parse import quote
 
 import uvicorn
 
+from mobile_llm.apps.documents.library import Library
+from mobile_llm.apps.lazy_embedder import LazyEmbedder
 from mobile_llm.engine.llm import LLM
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.server.access import Gate, is_loopback
@@ -31,15 +33,24 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, llm: LLM, listener: socket.socket, key: str, host: str, **defaults: Any) -> None:
+    def __init__(
+        self,
+        llm: LLM,
+        listener: socket.socket,
+        key: str,
+        host: str,
+        embedder: LazyEmbedder | None = None,
+        **defaults: Any,
+    ) -> None:
         """`defaults` are the sampling options, `system` and `think` of requests that do not give their own."""
         self.listener, self.jobs = listener, Jobs()
+        self.library = Library(embedder or LazyEmbedder(), lambda: bool(self.jobs.running))
         address, port = listener.getsockname()[:2]
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.link = f"{self.url}/#key={quote(key, safe='')}"
         config = uvicorn.Config(
-            Gate(App(llm, self.jobs, defaults), key, host, is_loopback(listener), PAGE),
+            Gate(App(llm, self.jobs, defaults, self.library), key, host, is_loopback(listener), PAGE),
             loop="asyncio",
             http="h11",
             ws="none",
@@ -60,6 +71,7 @@ class Server(uvicorn.Server):
         finally:
             self.jobs.stop()
             self.jobs.join()
+            self.library.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.jobs.stop()

@@ -15,7 +15,7 @@ from mobile_llm.server.streaming import GATHER_SECONDS
 
 Event = dict[str, Any]
 UNWATCHED_SECONDS = 10.0  # after which a reply that no page follows is stopped, for the battery's sake
-SHOWN_KEYS = ("role", "content", "reasoning_content", "finish_reason")
+SHOWN_KEYS = ("role", "content", "reasoning_content", "finish_reason", "sources")
 
 
 def chat_event(chat_id: str, messages: list[chats.Message], writing: bool = False, unsaved: str | None = None) -> Event:
@@ -24,8 +24,8 @@ def chat_event(chat_id: str, messages: list[chats.Message], writing: bool = Fals
 
 
 class PageTurn:
-    def __init__(self, chat: chats.Chat, turn: Turn, reply: Reply) -> None:
-        self.chat, self.turn, self.reply = chat, turn, reply
+    def __init__(self, chat: chats.Chat, turn: Turn, reply: Reply, notes: list[str]) -> None:
+        self.chat, self.turn, self.reply, self.notes = chat, turn, reply, notes
         self.first_id = chat.id  # a chat that is changed from elsewhere goes on under another
         self.job = Job(self.read_reply)
         self.message = reply.message  # as far as pages have been told, and so as far as it is stored
@@ -109,7 +109,7 @@ class PageTurn:
         yield chat_event(self.chat.id, self.chat.messages, False, self.unsaved) | {"notice": " ".join(self.notices())}
 
     def notices(self) -> list[str]:
-        found = [str(self.job.failure)] if self.job.failure and not self.job.cancelled else []
+        found = [*self.notes, str(self.job.failure)] if self.job.failure and not self.job.cancelled else [*self.notes]
         if dropped := self.reply.dropped_messages:
             found.append(f"The oldest {dropped} messages no longer fit, so the model did not read them.")
         if self.turn.keeps_earlier(self.message, self.finish_reason):

@@ -113,7 +113,7 @@ def test_schema(command):
         (("x", "--top-p", "2"), "--top-p"),
         (("x", "--nonsense"), "--nonsense"),
         (("x", "-f", "absent"), "absent: No such file"),
-        (("x", "-f", "."), "Is a directory"),
+        (("x", "--raw", "-f", "."), "Is a directory"),
         (("x", "-f", "/dev/zero"), "larger than 8 MB"),
         (("x", "-f", "wide"), "not UTF-8"),
         (("\udcff",), "not UTF-8"),

@@ -2,6 +2,7 @@
 // The server stores every turn. Only the draft is kept here.
 
 import { Locked, call, chatEvents, keepKey, takeKeyFromLink } from "./api.js";
+import { addFiles, dropFiles, encoded, waitingFiles } from "./files.js";
 import { element, markdown } from "./markdown.js";
 
 const BUSY_POLL_MS = 1500;
@@ -78,6 +79,7 @@ function messageView(message) {
   const view = element("article", { className: "assistant" }, [
     element("details", {}, [element("summary", {}, ["Thinking"]), element("p")]),
     element("div", { className: "text" }),
+    element("ul", { className: "sources" }, [message.sources ?? []].flat().map((each) => element("li", {}, [`${each}`]))),
     element("footer", {}, [
       element("span", { className: "ending" }, [ENDINGS[message.finish_reason] ?? ""]),
       copy,
@@ -169,8 +171,9 @@ async function refresh() {
 
 async function takeTurn(turn, accepted) {
   if (connection) return;
-  say("");
+  say(turn.files?.length ? "Reading the files…" : "");
   await watch("POST", "chats", { id: chat.id || null, ...turn }, () => {
+    say("");
     accepted?.();
     $("messages").scrollTop = $("messages").scrollHeight;
   });
@@ -233,11 +236,20 @@ $("composer").onsubmit = guarded(async (event) => {
   event.preventDefault();
   const typed = $("draft").value;
   if (!typed.trim()) return;
+  const attached = waitingFiles();
+  const files = await Promise.all(attached.map(encoded));
   // The draft stays until the server has the question. Its first line keeps its indentation.
-  await takeTurn({ question: typed.replace(/^\s*\n/, "").trimEnd() }, () => {
+  await takeTurn({ question: typed.replace(/^\s*\n/, "").trimEnd(), files }, () => {
+    dropFiles(attached);
     if ($("draft").value.startsWith(typed)) $("draft").value = $("draft").value.slice(typed.length);
     keepDraft();
   });
+});
+$("attach").onclick = () => $("picker").click();
+$("picker").onchange = guarded(() => {
+  const picked = [...$("picker").files];
+  $("picker").value = "";
+  addFiles(picked);
 });
 $("draft").oninput = guarded(keepDraft);
 $("draft").onkeydown = (event) => {
