@@ -7,12 +7,13 @@ import threading
 import numpy as np
 import pytest
 import tokenizers
-from support.commands import command  # noqa: F401
 from support.embedders import NAMES, SPECIAL, add_word_pieces, expected_vectors, write_embedder
 from support.tiny_models import write_model
 from support.vocabulary import IM_END, write_metadata
 
 from mobile_llm import LLM, Embedder, MobileLLMError, Tokenizer
+
+pytest_plugins = ["support.commands"]
 
 ATOMS = [*"    \n\t'.$^_09aeAZÉéЖжßİΣς▁#", "the", "The", "naïve", "\u00a0", "\u3000", "你好", "かな", "한글", "🙂", "½"]
 ATOMS += ["नमस्ते", "e\u0301", "\u200d", "\x85", "\x1c", "\0", "\ufffd", "ΟΔΟΣ", "。", "—", "👩‍👧", "\u2028", "a" * 99]
@@ -30,7 +31,7 @@ def test_numpy_matches_transformers(tmp_path, name):
     with Embedder(write_embedder(tmp_path / "model.gguf", name), device="numpy") as embedder:
         vectors = embedder.embed(texts)
     assert vectors.dtype == np.float32
-    assert np.linalg.norm(vectors - expected, axis=1).max() < 2e-5
+    assert np.linalg.norm(vectors - expected, axis=1).max() < 1e-3  # keys and values are rounded to halves
 
 
 def test_a_qwen3_text_ends_in_the_token_that_is_pooled(tmp_path):
@@ -112,7 +113,7 @@ def test_each_kind_of_model_is_refused_for_the_other_job(tmp_path):
         Embedder(write_embedder(tmp_path / "rank.gguf", "qwen3", pooling_type=4))
 
 
-def test_the_command_prints_a_vector_for_each_text(command, bert, tmp_path):  # noqa: F811
+def test_the_command_prints_a_vector_for_each_text(command, bert, tmp_path):
     expected, run = bert.embed(["the cat", "é"]), ("embed", bert.path, "--device", "numpy")
     (tmp_path / "lines.txt").write_bytes("\ufeffthe cat\r\né\r\n".encode())
     for result in (command(*run, "the cat", "é"), command(*run, "-f", "lines.txt"), command(*run, stdin="the cat\né")):
