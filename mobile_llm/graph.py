@@ -134,6 +134,7 @@ class Graph:
 
     outputs: Mapping[str, Op]
     buckets: tuple[int, ...] | None = None  # the numbers of tokens to compile for; by default the kernel config's
+    least_chunk: int = 0  # so many tokens must fit one prefill batch, since those of a picture see each other
     cached_experts: int | None = None  # of each layer that stay in memory, if the others stream from storage
 
     @cached_property

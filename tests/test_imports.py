@@ -8,9 +8,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # Each may import those after it. The vendors' folders are part of the kernels.
-LAYERS = ["cli", "server", "apps", "engine", "power", "text", "models", "selection", "runtime", "compiler", "kernels"]
-LAYERS += ["graph", "device", "weights", "disk_cache", "storage", "errors"]
-OPTIONAL = {"pyopencl", "psutil"}
+LAYERS = ["cli", "server", "apps", "engine", "power", "text", "models", "images", "selection", "runtime", "compiler"]
+LAYERS += ["kernels", "graph", "device", "weights", "disk_cache", "storage", "errors"]
+OPTIONAL = {"pyopencl", "psutil", "PIL"}
 SOURCES = sorted(path.relative_to(ROOT) for top in ("mobile_llm", "kernels_*") for path in ROOT.glob(f"{top}/**/*.py"))
 
 

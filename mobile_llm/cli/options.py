@@ -57,6 +57,10 @@ DEVICE = {
 SPECULATION = {
     "speculate": Flag("--speculate/--no-speculate", click.BOOL, "Draft tokens from the text so far. Default: on."),
 }
+VISION = {
+    "mmproj": Flag("--mmproj", click.STRING, "The vision projector's file. Default: the model's own."),
+    "detail": Flag("--detail", click.Choice(["low", "auto", "high"]), "Pictures' detail against time. Default: auto."),
+}
 POWER = {
     "power": Flag("--power", click.Choice(["fast", "balanced", "cool"]), "Speed against heat. Default: balanced."),
     "max_temp": Flag("--max-temp", Number(20, 60), "Pause at this battery temperature, in Celsius. Default: 45."),
@@ -85,7 +89,7 @@ WAKE_LOCK = {"wake_lock": Flag("--wake-lock", click.BOOL, "Keep the phone awake 
 EMBEDDER = {
     "embedder": Flag("--embedder", click.STRING, "The embedding model, or none. Default: all-minilm, if stored.")
 }
-ENGINE = DEVICE | SPECULATION | POWER
+ENGINE = DEVICE | VISION | SPECULATION | POWER
 EMBEDDER_ENGINE = {
     name: ENGINE[name] for name in ("device", "kernels", "ignore_memory", "power", "max_temp", "min_battery")
 }
@@ -104,7 +108,7 @@ def with_flags(flags: Mapping[str, Flag]) -> Callable[[Function], Function]:
 
 
 device_options = with_flags(DEVICE)
-engine_options = with_flags(ENGINE)  # the device, speculation and power
+engine_options = with_flags(ENGINE)  # the device, pictures, speculation and power
 sampling_options = with_flags(SAMPLING)
 conversation_options = with_flags(CONVERSATION)
 embedder_option = with_flags(EMBEDDER)

@@ -35,6 +35,7 @@ class Extension(NamedTuple):
     embeddings: Floats | None = None  # [tokens, width], in place of the embedding table's rows
     bidirectional: bool = False  # a picture, in a prefill batch: its tokens see each other in the layers that allow it
     rope_positions: NDArray[np.intp] | None = None  # [tokens, ROPE_POSITIONS], none above the token's own position
+    embedded: Sequence[int] | None = None  # which of the tokens the embeddings are for; None means all
 
 
 class Batch:
@@ -68,10 +69,13 @@ class Batch:
     def last_position(self) -> int:
         return max(start + len(rows) for start, rows in zip(self.starts, self.rows, strict=True)) - 1
 
-    def embeddings(self) -> list[tuple[slice, Floats]]:
+    def embeddings(self) -> list[tuple[list[int], Floats]]:
         """Those that the caller gave, and their rows."""
-        pairs = zip(self.extensions, self.rows, strict=True)
-        return [(slice(rows.start, rows.stop), each.embeddings) for each, rows in pairs if each.embeddings is not None]
+        return [
+            ([rows[index] for index in each.embedded or range(len(rows))], each.embeddings)
+            for each, rows in zip(self.extensions, self.rows, strict=True)
+            if each.embeddings is not None
+        ]
 
     def step(self, retentions: Sequence[Retention], outputs: Sequence[int]) -> NDArray[np.uint8]:
         """The step buffer of kernels/abi.py, with the head on the tokens of `outputs`."""
@@ -86,8 +90,9 @@ class Batch:
 
         fill(abi.OUTPUT_TOKEN, 0, outputs)
         fill(abi.FIRST_TOKEN, 0, [rows.start for rows in self.rows])
+        given = {row for rows, _ in self.embeddings() for row in rows}
+        fill(abi.TOKEN_ID, 0, [-1 if row in given else token for row, token in enumerate(self.tokens)])
         for extension, start, rows in zip(self.extensions, self.starts, self.rows, strict=True):
-            fill(abi.TOKEN_ID, rows.start, extension.tokens if extension.embeddings is None else [-1] * len(rows))
             fill(abi.TOKEN_POSITION, rows.start, range(start, start + len(rows)))
             if extension.bidirectional:
                 fill(abi.TOKEN_AHEAD, rows.start, range(len(rows))[::-1])

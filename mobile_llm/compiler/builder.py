@@ -50,6 +50,7 @@ class Builder:
     ) -> None:
         if graph.buckets and graph.buckets[-1] > FEW_TOKENS:
             config = replace(config, chunk=graph.buckets[-1])
+        usual_chunk, config = config.chunk, replace(config, chunk=max(config.chunk, graph.least_chunk))
         self.graph, self.config, self.context, self.kv, self.pool = graph, config, context, kv, pool or Pool()
         self.buckets = graph.buckets or config.buckets
         self.max_alloc = min(max_alloc, LARGEST_BUFFER) - SLACK
@@ -59,7 +60,7 @@ class Builder:
                 self.users[source].append(op)
         split = round_up(-(-context // config.most_splits), config.split)
         step = Buffer("input", step_bytes(self.buckets[-1], context))
-        self.program = Program(config, context, self.pool, step, Buffer("output", 0), split)
+        self.program = Program(config, context, self.pool, step, Buffer("output", 0), split, usual_chunk)
         self.nothing = Buffer("constant", 4)  # for the arguments that a kernel's constants leave unused
         self.temporary: set[Buffer] = set()  # these may share their memory
         self.once = Pool().once

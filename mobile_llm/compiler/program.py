@@ -99,6 +99,7 @@ class Program:
     step: Buffer  # as Batch.step gives it
     candidates: Buffer  # int32 [output][piece of the head][TOP_SLOTS][2], as top_select.cl writes it
     split: int  # positions in a KV split of decode attention
+    chunk: int  # tokens of a usual prefill batch; the largest bucket may have room for a picture
     buckets: dict[int, Bucket] = field(default_factory=dict)
     # What the host writes for each batch: a place, and a function that gives its rows, or None if it has none.
     inputs: list[tuple[Place, Callable[[Batch], Floats | None]]] = field(default_factory=list)

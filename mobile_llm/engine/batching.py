@@ -41,7 +41,7 @@ class Batcher:
             own = [each for each in active if each.state and (each.held < each.prefill_end) == prefill]
             if parts := self._prefill(own) if prefill else self._decode([each for each in own if each.sampling]):
                 self._prefilled_last = prefill
-                return Batch([part.extension for part in parts], prefill=prefill), parts
+                return Batch([each.pictures.shown(extension) for each, extension, _ in parts], prefill=prefill), parts
         return None
 
     def reserve(self, state: SequenceState, tokens: int, owner: Generation | None = None) -> bool:
@@ -90,11 +90,15 @@ class Batcher:
         generation.state, generation.held, generation.displaced = state, state.length, False
 
     def _prefill(self, generations: list[Generation]) -> list[Part]:
-        parts, room = [], self._session.executable.chunk
+        parts: list[Part] = []
+        room = self._session.executable.chunk
         for generation in generations:
             start, state = generation.held, generation.state
             stop = min(start + room, generation.prefill_end, *(at for at in generation.checkpoints if at > start))
-            if state and room and self.reserve(state, stop - start, generation):
+            stop = generation.pictures.stop(start, stop)
+            fits = stop - start <= room or not parts  # a picture that is read in one piece may exceed the chunk
+            ready = room > 0 and fits and not generation.pictures.unencoded()
+            if state and ready and self.reserve(state, stop - start, generation):
                 parts.append(Part(generation, Extension(state, generation.tokens[start:stop]), []))
                 room -= stop - start
         return parts

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mobile_llm.compiler.batch import SequenceState
 from mobile_llm.device.clock import running_time
+from mobile_llm.engine.picture_tokens import PromptPictures
 from mobile_llm.engine.pieces import Detokenizer, Piece, Sampled
 from mobile_llm.engine.prompt_cache import Entry
 from mobile_llm.engine.sampling import Sampler, log_probabilities
@@ -37,9 +38,11 @@ class Generation:
         detokenizer: Detokenizer,
         context: int,
         new_drafter: Callable[[list[int]], Drafter] | None,
+        pictures: PromptPictures,
     ) -> None:
         self.sampler, self.options, self.detokenizer = sampler, sampler.options, detokenizer
         self.tokens = list(prompt)  # and all that have been sampled
+        self.pictures = pictures
         self.prompt_tokens, self.cached_tokens = len(prompt), 0
         wanted = self.options.max_tokens
         self.limit = context if wanted is None else min(context, len(prompt) + wanted)

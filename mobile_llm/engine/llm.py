@@ -23,8 +23,10 @@ from mobile_llm.engine.scheduler import Scheduler
 from mobile_llm.engine.session import Listeners, Session
 from mobile_llm.engine.speculation import Drafter
 from mobile_llm.engine.turns import Messages, PromptTooLongError
+from mobile_llm.engine.vision import Vision
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Floats, KVType
+from mobile_llm.images.tiles import DETAILS, Detail
 from mobile_llm.power.governor import Governor
 from mobile_llm.runtime.executable import Executable, Info
 from mobile_llm.selection.loader import Loader
@@ -61,6 +63,8 @@ class LLM:
         kernels: str | None = None,
         context: int | None = None,
         kv: KVType = "f16",
+        mmproj: str | os.PathLike[str] | None = None,
+        detail: Detail = "auto",
         speculate: bool = True,
         power: str = "balanced",
         max_temp: float | None = None,
@@ -73,6 +77,8 @@ class LLM:
         check("model", model, Rule("a name or a path", lambda value: isinstance(value, str | os.PathLike | GGUFFile)))
         supported.check_settings(device, kernels, context, ignore_memory, notify, progress)
         check("kv", kv, one_of("f16", "q8_0", "q4_0"))
+        check("mmproj", mmproj, Rule("a path", lambda value: isinstance(value, str | os.PathLike)), optional=True)
+        check("detail", detail, one_of(*DETAILS))
         check("speculate", speculate, SWITCH)
         self.speculate, self.kv = speculate, kv
         self._listeners = listeners = Listeners(notify or logging.getLogger("mobile_llm").warning, progress)
@@ -83,15 +89,28 @@ class LLM:
             opened.callback(self.governor.close)
             settings = {"device": device, "kernels": kernels, "kv": kv, "ignore_memory": ignore_memory}
             file, loaded, loader, executable = load_model(
-                model, context and int(context), settings, self._loader, listeners.progress, opened
+                model,
+                context and int(context),
+                settings,
+                self._loader,
+                listeners.progress,
+                opened,
+                mmproj_given=mmproj is not None,
             )
             is_file = isinstance(model, GGUFFile) or os.path.isfile(os.path.expanduser(model))
             self._file, self.path, self.name = file, file.path, file.path.stem if is_file else str(model)
             self.graph, self.vocabulary, self.context = loaded.graph, loaded.graph.vocabulary, executable.context
             self.defaults = recommended(file.metadata)
             self._session = Session(loader, executable, self.governor, listeners)
-            self.scheduler = Scheduler(self._session)
+            self.vision = Vision(loaded, file.path, mmproj, detail, listeners.progress)
+            self.scheduler = Scheduler(self._session, self.vision)
             self._opened = opened.pop_all()
+        if mmproj is not None:
+            try:
+                self.vision.open()
+            except BaseException:
+                self.close()
+                raise
         if self.context > loaded.trained_context:
             self.notify(f"The model was trained on {loaded.trained_context} tokens; past them its replies get worse.")
 
@@ -251,6 +270,7 @@ class LLM:
                 return False
             for state, prompt_tokens in zip(states, found.prompt_tokens, strict=True):
                 session.prompts.add(Entry(found.tokens[: state.length], state, prompt_tokens))
+            self.vision.restore(found.tokens)
             self.scheduler.latest = found.tokens.copy
             self._cuts = [*self._cuts, *(turns.Cut(*cut) for cut in found.cuts)][-REMEMBERED_CUTS:]
             return True
@@ -298,7 +318,7 @@ class LLM:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._file, self.tokenizer)
+        return ChatTemplate(self._file, self.tokenizer, self.vision.spell)
 
     @cached_property
     def _schema_vocabulary(self) -> "Vocabulary":
@@ -339,7 +359,8 @@ class LLM:
         def new_drafter(tokens: list[int]) -> Drafter:
             return Drafter(tokens, session.costs, ends, spell, replays=not session.cache.rewinds)
 
-        return Generation(prompt, sampler, Detokenizer(stream), self.context, new_drafter if self.speculate else None)
+        drafter, pictures = new_drafter if self.speculate else None, self.vision.in_prompt(prompt)
+        return Generation(prompt, sampler, Detokenizer(stream), self.context, drafter, pictures)
 
 
 def _are_lists(value: object) -> bool:

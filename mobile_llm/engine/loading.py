@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from mobile_llm import models
@@ -12,6 +13,7 @@ from mobile_llm.runtime.executable import Executable
 from mobile_llm.runtime.runner import Progress
 from mobile_llm.selection.loader import Loader
 from mobile_llm.selection.request import Request
+from mobile_llm.weights import companions
 from mobile_llm.weights.gguf_file import GGUFFile
 
 DEFAULT_CONTEXT = 4096
@@ -32,12 +34,14 @@ def load_model(
     progress: Progress,
     opened: contextlib.ExitStack,
     adapter: str | os.PathLike[str] | None = None,
+    mmproj_given: bool = False,
 ) -> Loaded:
     """`settings` are the other fields of a Request. The file and the loader are closed with `opened`."""
     file = source if isinstance(source, GGUFFile) else GGUFFile(supported.fetch(source, progress))
     supported.check(opened.enter_context(file))
 
-    model = models.load(file, context) if adapter is None else lora.load(file, context, adapter)  # its graph
+    build = models.load if adapter is None else partial(lora.load, path=adapter)
+    model = build(file, context, pictures=mmproj_given or _has_projector(file))  # its graph
 
     loader = make_loader(Request(model.graph, context=context or default_context(model), **settings))
     opened.callback(loader.close)
@@ -46,6 +50,13 @@ def load_model(
         program = loader.compile(choice)
         if executable := loader.load(choice, program):
             return Loaded(file, model, loader, executable)
+
+
+def _has_projector(file: GGUFFile) -> bool:
+    """Beside it, or perhaps in its repository. Either is of use only if its chat template can show a picture."""
+    if "image" not in str(file.metadata.get("tokenizer.chat_template")):
+        return False
+    return bool(companions.find(file.path, companions.MMPROJ)) or companions.may_fetch(file.path, companions.MMPROJ)
 
 
 def default_context(model: models.Model) -> int:

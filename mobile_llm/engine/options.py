@@ -138,4 +138,4 @@ def read_ids(ids: Any, vocabulary: int) -> list[int]:
     if not tokens:
         raise MobileLLMError("The prompt is empty. Give at least one token.")
     check_ids(tokens, vocabulary, "the prompt")
-    return list(map(int, tokens))
+    return [token if isinstance(token, int) else int(token) for token in tokens]  # a PictureToken must stay one

@@ -1,6 +1,7 @@
 """A chat's KV cache on disk, so that it goes on after a restart without being read again. It is only a cache.
 
-An entry is a 32-byte key, the 8-byte length of a JSON header, that header, and then the arrays of the snapshot.
+An entry is a 32-byte key, the 8-byte length of a JSON header, that header, and then the arrays: the embeddings of
+the pictures, and the pages of the snapshot.
 """
 
 import hashlib
@@ -14,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mobile_llm.disk_cache import Cache
+from mobile_llm.engine.picture_tokens import Encoding, spans_of
 from mobile_llm.runtime.kv_cache import Snapshot
 from mobile_llm.storage import cache_dir
 
-VERSION = 2
+VERSION = 3
 TOTAL_BYTES = 1 << 30  # for all saved states; the least recently used go first
 SPARE_BYTES = 512 << 20  # of the disk are left for things that cannot be rebuilt
 
@@ -42,8 +44,10 @@ def path_of(name: str) -> Path:
 
 def write(name: str, key: bytes, saved: Saved) -> None:
     """The checksum and the disk are left to another thread, which Python waits for at exit."""
-    arrays = saved.snapshot.pages
-    header = json.dumps([*saved[:-1], saved.snapshot.sequences, [array.nbytes for array in arrays]]).encode()
+    spans = spans_of(saved.tokens)
+    tiles = [(start, each.key, each.rows, each.columns) for start, _, each in spans]
+    arrays = [*(np.asarray(span.encoding.embeddings) for span in spans), *saved.snapshot.pages]
+    header = json.dumps([*saved[:-1], tiles, saved.snapshot.sequences, [array.nbytes for array in arrays]]).encode()
     arguments = path_of(name).name, [key, len(header).to_bytes(8, "little"), header, *(each.data for each in arrays)]
     wait()
     writer = threading.Thread(target=_states().write, args=arguments, name="save-state", daemon=False)
@@ -69,9 +73,13 @@ def read(name: str, key: bytes) -> Saved | None:
         return None
     start = len(key) + 8
     end = start + int.from_bytes(data[len(key) : start], "little")
-    tokens, prompt_tokens, cuts, sequences, sizes = json.loads(bytes(data[start:end]))
+    tokens, prompt_tokens, cuts, tiles, sequences, sizes = json.loads(bytes(data[start:end]))
     arrays = [np.frombuffer(data[at:to], np.uint8) for at, to in pairwise(accumulate(sizes, initial=end))]
-    return Saved(tokens, prompt_tokens, cuts, Snapshot(sequences, arrays))
+    for (at, tile_key, rows, columns), values in zip(tiles, arrays, strict=False):
+        embeddings = values.copy().view(np.float32).reshape(rows * columns, -1)
+        own = Encoding(tile_key, rows, columns, embeddings=embeddings).tokens(tokens[at])
+        tokens[at : at + len(own)] = own[: len(tokens) - at]
+    return Saved(tokens, prompt_tokens, cuts, Snapshot(sequences, arrays[len(tiles) :]))
 
 
 def remove(name: str) -> None:

@@ -14,12 +14,15 @@ from mobile_llm.device import activity
 from mobile_llm.device.clock import running_time
 from mobile_llm.engine.batching import Batcher, Part
 from mobile_llm.engine.generation import Generation
+from mobile_llm.engine.picture_tokens import PromptPictures
 from mobile_llm.engine.prompt_cache import Entry
 from mobile_llm.engine.session import Session
+from mobile_llm.engine.vision import Vision
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.runtime.executable import Outputs
 
+LOOKING = "Looking at the picture"
 READING = "Reading the prompt"
 LOOK_SECONDS = 0.1  # after which a reader looks for itself, in case Ctrl-C has cost it its wake-up
 
@@ -33,8 +36,8 @@ class Running(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, session: Session) -> None:
-        self.session, self.closed = session, False
+    def __init__(self, session: Session, vision: Vision) -> None:
+        self.session, self.vision, self.closed = session, vision, False
         self.generations: list[Generation] = []  # the oldest first; any thread may append
         self.batcher = Batcher(session, self.generations)
         self.latest: Callable[[], list[int]] = list  # the tokens held of the reply that started last
@@ -132,6 +135,18 @@ class Scheduler:
                 generation.release()
             self.latest = list
 
+    def look(self, pictures: PromptPictures) -> None:
+        """Encodes the next tile. For the thread that holds the session, with no batch under way."""
+        session, waiting = self.session, pictures.unencoded()
+        self.vision.load(waiting[0], session)
+        session.listeners.progress(LOOKING, pictures.new_tiles - len(waiting), pictures.new_tiles)
+        began = running_time()
+        self.vision.encode(waiting[0], session)
+        if len(waiting) == 1:
+            session.listeners.progress(LOOKING, pictures.new_tiles, pictures.new_tiles)
+            self.vision.trim(session)
+        session.governor.pace(0, running_time() - began, self.interrupt)
+
     def close(self) -> None:
         self._cancel_all()
         with self.exclusive():
@@ -139,6 +154,7 @@ class Scheduler:
             self._cancel_all()
             self.generations.clear()
             self.session.close()
+            self.vision.close()
 
     def _cancel_all(self) -> None:
         for generation in self.generations[:]:
@@ -220,8 +236,13 @@ class Scheduler:
             for generation in self.generations[:]:
                 generation.end("error", error)
             return
+        if any(new):
+            self.vision.trim(session)
+        if looking := next((each for each in active if each.pictures.unencoded()), None):
+            with self._updating(looking):
+                self.look(looking.pictures)
         began = running_time()
-        if planned := self.batcher.next_batch(active):
+        if planned := self.batcher.next_batch([each for each in active if not each.over]):
             batch, parts = planned
             outputs = session.executable.run(batch, session.cache)
             for generation, extension, _ in parts:
@@ -256,7 +277,9 @@ class Scheduler:
         missing = generation.tokens[generation.held : end]
         wanted = state and generation.ended and generation.held >= generation.prefill_end
         if state and wanted and 0 < len(missing) <= FEW_TOKENS and self.session.reserve(state, len(missing)):
-            self.session.executable.run(Batch([Extension(state, missing)]), self.session.cache)
+            self.session.executable.run(
+                Batch([generation.pictures.shown(Extension(state, missing))]), self.session.cache
+            )
             generation.held = end
 
     def _report(self, generation: Generation) -> None:

@@ -17,7 +17,7 @@ def score(scheduler: Scheduler, tokens: list[int], vocabulary: int) -> Iterator[
     Replies may run between the rows. If one of them takes its pages, or the device fails, it reads the text again.
     """
     session, done = scheduler.session, 0
-    state, cache = SequenceState(), None
+    state, cache, pictures = SequenceState(), None, scheduler.vision.in_prompt(tokens)
     while done < len(tokens):
         blocks: list[Floats] = []
         with scheduler.exclusive():
@@ -30,11 +30,15 @@ def score(scheduler: Scheduler, tokens: list[int], vocabulary: int) -> Iterator[
                 session.governor.begin(scheduler.interrupt)
                 state, cache = session.cache.new_sequence(), session.cache
                 scheduler.batcher.spare.add(state)
+            while pictures.unencoded():
+                scheduler.look(pictures)
             size = min(session.executable.chunk, max(FEW_TOKENS, BLOCK_BYTES // (4 * vocabulary)))
             began, again = running_time(), state.length < done
-            chunk = tokens[state.length : min(state.length + size, done if again else len(tokens))]
+            stop = pictures.stop(state.length, min(state.length + size, done if again else len(tokens)))
+            chunk = tokens[state.length : stop]
             scheduler.batcher.reserve(state, len(chunk))
-            outputs = session.executable.run(Batch([Extension(state, chunk)], prefill=True, whole=not again), cache)
+            batch = Batch([pictures.shown(Extension(state, chunk))], prefill=True, whole=not again)
+            outputs = session.executable.run(batch, cache)
             rows = range(0 if again else len(chunk))
             blocks = [outputs.head(rows[start : start + FEW_TOKENS]) for start in rows[::FEW_TOKENS]]
             outputs.wait()

@@ -20,6 +20,7 @@ class Model:
     architecture: str
     trained_context: int
     short_context: int  # a longer context needs another graph, which is a little worse on short texts (LongRoPE)
+    pictures: bool = False  # the graph can read a projector's embeddings
 
 
 def architecture_of(file: GGUFFile) -> str:
@@ -46,11 +47,11 @@ def architecture_of(file: GGUFFile) -> str:
     return name
 
 
-def load(file: GGUFFile, context: int | None = None) -> Model:
+def load(file: GGUFFile, context: int | None = None, *, pictures: bool = False) -> Model:
     """Check the file and build its graph for `context` tokens, by default `short_context`. No matrix is read."""
     name = architecture_of(file)
-    source = Source(file, name, context)
+    source = Source(file, name, context, pictures)
     graph = importlib.import_module(f"{architectures.__name__}.{name}").build(source)
     source.check_all_used()
     arithmetic_keys.refuse_unread(source, graph)
-    return Model(graph, name, source.trained_context, rope.short_context(source))
+    return Model(graph, name, source.trained_context, rope.short_context(source), pictures)

@@ -41,7 +41,7 @@ class Delta(NamedTuple):
     b: Floats  # [row, rank], already scaled
 
 
-def load(file: GGUFFile, context: int | None, path: str | os.PathLike[str]) -> models.Model:
+def load(file: GGUFFile, context: int | None, path: str | os.PathLike[str], *, pictures: bool = False) -> models.Model:
     """As models.load. The adapter is read whole, and the file's identity then stands for both."""
     with AdapterFile(os.path.expanduser(path)) as adapter:
         deltas = _read(file, adapter)
@@ -51,7 +51,7 @@ def load(file: GGUFFile, context: int | None, path: str | os.PathLike[str]) -> m
                     raise MobileLLMError(f"{adapter.path} has a {name[:80]!r} unlike the model's. {ANOTHER_ADAPTER}")
                 file.tensors[name] = Tensor.from_array(name, Type.F32, norm.shape, norm.floats())
         file.identity += adapter.identity
-        model = models.load(file, context)
+        model = models.load(file, context, pictures=pictures)
         return dataclasses.replace(model, graph=_adapted(model.graph, deltas, adapter))
 
 

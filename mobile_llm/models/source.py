@@ -63,9 +63,9 @@ class Tensors:
 class Source(Tensors):
     """The whole model. Keys are given without the architecture's name."""
 
-    def __init__(self, file: GGUFFile, architecture: str, context: int | None) -> None:
+    def __init__(self, file: GGUFFile, architecture: str, context: int | None, pictures: bool = False) -> None:
         super().__init__(file, "", dict(file.tensors), 0.0)
-        self.architecture, self.context = architecture, context
+        self.architecture, self.context, self.pictures = architecture, context, pictures
         self.keys_read: set[str] = set()
         has_layer_norm = architecture in ("bert", "nomic-bert")
         self.eps = self.number(f"attention.layer_norm{'' if has_layer_norm else '_rms'}_epsilon", most=1.0)

@@ -60,13 +60,14 @@ class Executable(ABC):
 
     info: Info
     context: int  # the most tokens of one sequence
-    chunk: int  # the most tokens of a prefill batch
+    chunk: int  # tokens of a prefill batch
+    largest_batch: int  # as many or more, for tokens that must go together
     state_format: str  # snapshots carry over between executables of one model, context and kv type that agree on this
     failures: tuple[str, ...] = ()  # what failed in mid-reply before this one took over, for the choice of the next
 
     def run(self, batch: Batch, cache: KVCache) -> Outputs:
         """Add the batch's tokens to their sequences. May return before the work is done; CacheFull does no work."""
-        most = self.chunk if batch.prefill else FEW_TOKENS
+        most = self.largest_batch if batch.prefill else FEW_TOKENS
         sizes_fit = all(0 <= each.outputs <= len(each.tokens) > 0 for each in batch.extensions)
         if not (sizes_fit and 0 < len(batch.tokens) <= most and len(batch.outputs) <= FEW_TOKENS):
             raise ValueError(f"cannot take {len(batch.tokens)} tokens with {len(batch.outputs)} outputs")

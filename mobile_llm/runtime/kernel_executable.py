@@ -42,7 +42,8 @@ class KernelExecutable(Executable):
     def __init__(self, device: Owner, program: Program) -> None:
         self.device, self.program, self.config = device, program, program.config
         self.runner, self.info = device.runner, device.info
-        self.context, self.chunk = program.context, max(program.buckets)
+        self.context, self.largest_batch = program.context, max(program.buckets)
+        self.chunk = min(program.chunk, self.largest_batch)
         self.state_format = f"kernels-2 {self.config.family} {self.config.dot} {self.config.vector}"
         self.overflowed = False  # it has failed by NotFinite
         self.experts = ExpertCache(program) if program.fetches else None

@@ -77,8 +77,9 @@ class NumpyExecutable(Executable):
         self.info = Info("numpy", "NumPy", None, None, "the float32 reference")
         self.graph, self.context, self.kv = graph, context, kv
         self.chunk = graph.buckets[-1] if graph.buckets else chunk
+        self.largest_batch = max(self.chunk, graph.least_chunk)
         self.memory = memory or HostMemory()
-        self.memory.add(state_buffers(graph.states, context, kv, self.chunk))
+        self.memory.add(state_buffers(graph.states, context, kv, self.largest_batch))
         last_users = {source: op for op in graph.ops for source in op.inputs}
         self._last_users = {op: user for op, user in last_users.items() if op not in graph.outputs.values()}
         self._kept: dict[tuple[Tensor, int], Floats] = {}

@@ -103,7 +103,7 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
         outputs["hidden"] = dataclasses.replace(outputs["hidden"], x=copy(last))
         if graph.head:
             outputs["logits"] = dataclasses.replace(outputs["logits"], x=outputs["hidden"])
-    return Graph(outputs, graph.buckets)
+    return dataclasses.replace(graph, outputs=outputs)
 
 
 def parcel(graph: Graph) -> tuple[list[Op], Graph]:

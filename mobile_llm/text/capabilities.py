@@ -7,6 +7,7 @@ numbered label in place of every text, and is rewritten until all the labels com
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, reduce
 from itertools import count
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.text import rewrites
 from mobile_llm.text.markers import THINKING
-from mobile_llm.text.messages import Message, Tool, paragraphs
+from mobile_llm.text.messages import PICTURE, Message, Tool, as_parts, paragraphs
 from mobile_llm.text.sandbox import Refused, SandboxedTemplate
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.text.tool_calls import HERMES, ID_LENGTH, JSON_LIST, MISTRAL, PYTHONIC
@@ -102,6 +103,10 @@ class TemplateCapabilities:
     def _render(self, messages: list[Message], tools: list[Tool], **variables: Any) -> str:
         if tools and "xml_tools" in self.source:  # SmolLM3
             variables["xml_tools"] = tools
+        messages = [
+            {**each, "content": as_parts(each["content"])} if self._needs_parts or PICTURE in each["content"] else each
+            for each in messages
+        ]
         return self._template.render(
             messages=messages, tools=tools or None, documents=None, **self._variables, **variables
         )
@@ -119,6 +124,17 @@ class TemplateCapabilities:
         ]
         results = [{"role": "tool", "tool_call_id": call["id"], "name": "f", "content": result} for call in calls]
         return self._shows([_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results], "f")
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """SmolVLM's first template prints nothing of a content that is a string."""
+
+        def shows(content: object) -> bool:
+            with suppress(Refused):
+                return _PROBE in self._template.render(messages=[{**_USER, "content": content}], **self._variables)
+            return False
+
+        return "image" in self.source and not shows(_PROBE) and shows(as_parts(_PROBE))
 
     @cached_property
     def _takes_tools(self) -> bool:

@@ -18,6 +18,7 @@ class Entry:
     size: int
     file: str | None = None
     unloaded: int = 0
+    mmproj: bool = False
     embedder: bool = False
 
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,31 @@ def from_folder(reference: Reference, progress: Progress) -> Path:
         _convert(model, workspace, conversion, shards, progress)
 
     return _store(model, convert, progress)
+
+
+def companion(
+    model: StoredModel,
+    title: str,
+    choose: Callable[[Collection[str]], str | None],
+    opener: type[GGUFFile],
+    progress: Progress,
+) -> Path | None:
+    """Downloads the file that `choose` picks from a stored model's repository, if any, into the model's folder."""
+    from mobile_llm.weights.hub import Repository
+
+    with Repository(model.source) as repository:
+        files = repository.files()
+        if (name := choose(files)) is None:
+            return None
+        path, named = model.folder / safe_name(name), replace(model, name=f"{model.name}'s {title}")
+        with model.workspace(lambda done: progress(f"Waiting for another pull of {model.name}", done, 0)) as workspace:
+            if not path.exists():
+                _drop_stale(workspace, files.values())
+                part = _download(named, workspace, repository, [files[name]], progress)[name]
+                with _refusing(named, workspace):
+                    opener(part).close()
+                part.replace(path)
+        return path
 
 
 def _needs_converting(reference: Reference, files: Collection[str]) -> bool:

@@ -1,9 +1,11 @@
 """From a model's name to a file on this device."""
 
+import contextlib
 import errno
 import glob
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,14 +43,20 @@ def resolve(
     from mobile_llm.weights import pull
 
     progress = progress or (lambda *_: None)
-    try:
+    with writing(reference.name):
         if reference.is_folder:
             return pull.from_folder(reference, progress)
         return pull.from_hub(reference, progress, check)
+
+
+@contextlib.contextmanager
+def writing(name: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         step = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check that folder"
         raise MobileLLMError(
-            f"Cannot store {reference.name}: {error.strerror or error} ({error.filename or models_dir()}). "
+            f"Cannot store {name}: {error.strerror or error} ({error.filename or models_dir()}). "
             f"{step} and try again: downloads resume."
         ) from None
 

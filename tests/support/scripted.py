@@ -50,6 +50,7 @@ class ScriptedExecutable(Executable):
 
     def __init__(self, vocabulary, context, script_of, delay=0.0):
         self.vocabulary, self.context, self.chunk, self.delay = vocabulary, context, 64, delay
+        self.largest_batch = self.chunk
         self.script_of = script_of  # from a sequence to its tokens so far and its script
         self.submissions = []  # the size of each
 

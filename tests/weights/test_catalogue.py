@@ -23,7 +23,12 @@ def test_an_entry_is_consistent_runnable_and_documented(entry):
 
 def test_fitting_leaves_room_to_run():
     assert catalogue.fitting(400_000_000) == []
-    assert [entry.name for entry in catalogue.fitting(10**9)] == ["smollm2-135m", "smollm2-360m", "lfm2.5-350m"]
+    assert [entry.name for entry in catalogue.fitting(10**9)] == [
+        "smollm2-135m",
+        "smolvlm-256m",
+        "smollm2-360m",
+        "lfm2.5-350m",
+    ]
     assert [entry.name for entry in catalogue.fitting(2_400_000_000)][-2:] == ["qwen3-1.7b", "gemma4-e2b"]
     assert catalogue.fitting(8 << 30) == [entry for entry in catalogue.entries() if not entry.embedder]
 

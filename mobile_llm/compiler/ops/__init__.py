@@ -2,6 +2,7 @@
 
 from mobile_llm.compiler.ops.activations import Activation
 from mobile_llm.compiler.ops.attention import Attention, Cache
+from mobile_llm.compiler.ops.clamp import Clamp
 from mobile_llm.compiler.ops.conv import Conv
 from mobile_llm.compiler.ops.delta_rule import DeltaRule
 from mobile_llm.compiler.ops.embed import Embed, Input
@@ -19,6 +20,7 @@ __all__ = [
     "Add",
     "Attention",
     "Cache",
+    "Clamp",
     "Conv",
     "DeltaRule",
     "Embed",

@@ -1,10 +1,14 @@
 """Gemma 3: Gemma 2 with normed heads in place of capped scores, and a window on five layers in six."""
 
+from dataclasses import replace
+
 from mobile_llm.graph import Graph, Op
 from mobile_llm.models.architectures.gemma2 import decoder, score_scale
 from mobile_llm.models.layers import attention, qk_norms
 from mobile_llm.models.rope import local_rope, read_rope
 from mobile_llm.models.source import Block, Source
+
+PICTURE_TOKENS = 256
 
 
 def build(model: Source) -> Graph:
@@ -14,6 +18,9 @@ def build(model: Source) -> Graph:
 
     def attend(block: Block, x: Op) -> Op:
         rope, window = (near, model.window()) if sliding[block.index] else (far, None)
-        return attention(block, x, rope, window=window, scale=scale, **qk_norms(block))
+        return attention(
+            block, x, rope, window=window, scale=scale, bidirectional_pictures=model.pictures, **qk_norms(block)
+        )
 
-    return decoder(model, attend, model.number("final_logit_softcapping", 0.0))
+    graph = decoder(model, attend, model.number("final_logit_softcapping", 0.0))
+    return replace(graph, least_chunk=PICTURE_TOKENS * model.pictures)

@@ -13,6 +13,9 @@ from mobile_llm.models.mixture import expert_count, routed
 from mobile_llm.models.rope import local_rope, read_rope
 from mobile_llm.models.source import Block, Source
 
+PICTURE_TOKENS = 320  # room for 280
+CAUSAL_WIDTHS = (1536, 2560)  # E2B and E4B read a picture as they read text; the file has no key that says so
+
 
 def build(model: Source) -> Graph:
     sliding = model.per_layer("attention.sliding_window_pattern")
@@ -20,6 +23,7 @@ def build(model: Source) -> Graph:
     far, near = read_rope(model, neox=True), local_rope(model, near_size)
     first_shared = model.layers - model.count("attention.shared_kv_layers", 0, least=0, most=model.layers - 1)
     caches: dict[int, Cache] = {}  # the latest of each kind: sliding or not
+    both_ways = model.pictures and model.width not in CAUSAL_WIDTHS
 
     def attend(block: Block, x: Op) -> Op:
         slides = sliding[block.index]
@@ -37,6 +41,7 @@ def build(model: Source) -> Graph:
                 raise model.refusal(f"has no earlier layer whose keys and values layer {block.index} could share")
             q_norm = block.floats("attn_q_norm.weight", block.head_size)
             heads = Attention(query(block, x), None, None, caches[slides], 1.0, rope, q_norm, eps=block.eps)
+        heads = replace(heads, bidirectional_pictures=both_ways and bool(slides))
         return linear(block, heads, {"attn_output": model.width})
 
     x: Op
@@ -51,7 +56,10 @@ def build(model: Source) -> Graph:
         if block.has("layer_output_scale.weight"):
             result = replace(result, scale=block.floats("layer_output_scale.weight", 1).item())
         x = result
-    return output(model, embedding, norm(model, "output_norm", x), softcap=model.number("final_logit_softcapping", 0.0))
+    graph = output(
+        model, embedding, norm(model, "output_norm", x), softcap=model.number("final_logit_softcapping", 0.0)
+    )
+    return replace(graph, least_chunk=PICTURE_TOKENS * both_ways)
 
 
 def with_experts(model: Source, block: Block, x: Op) -> Op:

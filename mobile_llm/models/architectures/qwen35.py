@@ -1,5 +1,7 @@
 """Qwen3.5: three layers of the gated delta rule to each layer of gated attention."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mobile_llm.compiler.ops import Attention, Cache, Conv, DeltaRule, Gate, Matmul, Rope
@@ -20,7 +22,7 @@ from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_TAPS, Block, Source
 
 
 def build(model: Source, feed: Layer = feed_forward) -> Graph:
-    rope = read_rope(model, neox=True)  # its sections for time, height and width all turn alike in text
+    rope = with_axes(model, read_rope(model, neox=True))
     recurrent = model.all_but_every(model.count("full_attention_interval", 4))
     is_recurrent = model.per_layer("attention.recurrent_layers", recurrent)
 
@@ -28,6 +30,17 @@ def build(model: Source, feed: Layer = feed_forward) -> Graph:
         return delta_net(model, block, x) if is_recurrent[block.index] else gated_attention(block, x, rope)
 
     return decoder(model, mix, feed, ffn_norm="post_attention_norm")
+
+
+def with_axes(model: Source, rope: Rope) -> Rope:
+    """In a picture, the pairs take turns to follow time, the row and the column. In text all three are the same."""
+    if not model.pictures:
+        return rope
+    sections = model.get("rope.dimension_sections", np.ndarray)
+    if len(sections) < 3:
+        raise model.absurd("rope.dimension_sections", sections, "three counts or more")
+    pairs = range(len(rope.frequencies))
+    return replace(rope, axes=tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs))
 
 
 def gated_attention(block: Block, x: Op, rope: Rope) -> Op:

@@ -1,6 +1,6 @@
 """A program taken apart by operation, so that each distinct kernel can run alone on inputs of the host's choosing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.program import Buffer, Launch, Place, Program, kernels_of
@@ -54,7 +54,8 @@ def turning_point(config: KernelConfig) -> int:
 
 def take_apart(target: Target, graph: Graph, kv: KVType) -> Trials:
     """Keeps the first operation to launch each kernel in each shape."""
-    context = turning_point(target.config) + 3 * max(graph.buckets or target.config.buckets)
+    config = replace(target.config, chunk=max(target.config.chunk, graph.least_chunk))
+    context = turning_point(config) + 3 * max(graph.buckets or config.buckets)
     b = Builder(graph, target.config, context, kv, target.max_alloc)
     works: dict[Op, dict[int, Work]] = {}
     for bucket in b.buckets:

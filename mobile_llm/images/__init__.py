@@ -1,0 +1,1 @@
+"""Pictures: reading them as phones save them, and cutting them into the tiles that an encoder takes."""

@@ -1,0 +1,30 @@
+"""Vision projectors, each named as `clip.projector_type` names it, with `build(model: VisionSource) -> Projector`."""
+
+import importlib
+import pkgutil
+
+from mobile_llm.errors import MobileLLMError
+from mobile_llm.models.vit import Projector, VisionSource
+from mobile_llm.weights.gguf_file import GGUFFile
+
+PROJECTORS = tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def type_of(file: GGUFFile) -> str:
+    """Refuses the kinds that cannot run. It needs only the metadata."""
+    name = file.get("clip.vision.projector_type", str, "") or file.get("clip.projector_type", str, "")
+    if name not in PROJECTORS:
+        raise MobileLLMError(
+            f"{file.path} has the projector type {name[:80]!r}, which is not supported.\n"
+            f"Use a model with one of these: {', '.join(PROJECTORS)}."
+        )
+    return name
+
+
+def load(file: GGUFFile) -> Projector:
+    """Check the file and build its operations."""
+    module = importlib.import_module(f"{__name__}.{type_of(file)}")
+    source = VisionSource(file)
+    projector = module.build(source)
+    source.check_all_used()
+    return projector
