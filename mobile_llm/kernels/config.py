@@ -2,10 +2,8 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from pathlib import Path
 
 from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8
-from mobile_llm.kernels.source import read
 from mobile_llm.weights.quants.layout import Layout
 
 FEW_TOKENS = 16  # the most in a decode step; each gets the same bits as it would alone
@@ -13,7 +11,7 @@ FEW_TOKENS = 16  # the most in a decode step; each gets the same bits as it woul
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """The constants of ops/matrix.cl, gpu/matmul.cl and multiply.cl."""
+    """The constants of a GPU's matrix kernels."""
 
     vector: int
     lanes: int
@@ -41,7 +39,6 @@ class AttentionShape:
 class KernelConfig(ABC):
     family: str
     dot: str  # the form of the innermost product
-    tile: Path  # the innermost part of multiply.cl
     vector: int
     tile_rows: int  # of the weights' layout
     lanes: int  # of the groups of the small kernels
@@ -72,6 +69,10 @@ class KernelConfig(ABC):
         """How a product with such weights wants its input."""
         return AS_Q8 if layout.quant else AS_FLOATS
 
+    def widens(self, layout: Layout, bucket: int) -> bool:
+        """Whether products with such weights round them to int8, as widening.py describes."""
+        return False
+
     def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
         """Whether a launch on these weights wants its inputs rounded to BF16."""
         return False
@@ -79,21 +80,6 @@ class KernelConfig(ABC):
     def lanes_for(self, items: int) -> int:
         """Of a group that has about this many things to do, and that little else runs beside."""
         return self.lanes
-
-    def matrix_prologue(self, layouts: tuple[Layout, ...], bucket: int) -> str:
-        """Source that a matrix kernel has once, whatever its types."""
-        return ""
-
-    def tile_source(self, layout: Layout, bucket: int) -> str:
-        return read(self.tile)
-
-    @abstractmethod
-    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
-        """Buckets up to FEW_TOKENS must agree on `slices`, which fixes the order of the sums."""
-
-    @abstractmethod
-    def unroll(self, layout: Layout, bucket: int) -> int:
-        """How many of a step's blocks are written out in the inner loop."""
 
     @abstractmethod
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
-from mobile_llm.kernels import abi
-from mobile_llm.kernels.config import FEW_TOKENS, AttentionShape, KernelConfig, MatrixShape, largest_divisor
+from mobile_llm.kernels import abi, widening
+from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read, renamed
 from mobile_llm.weights.quants.layout import Layout
 
@@ -24,24 +23,28 @@ class CPUConfig(KernelConfig):
     target: str = ""  # features, as clang's target attribute takes them
     march: str = ""  # for Arm, whose assembler goes by the command line
     together: int = 4  # tokens whose products are interleaved
-    queries: int = 12  # that attention keeps sums for in registers
+    strips: str = ""  # the file with the functions of cpu/spans.cl; without one, prefill runs on cpu/blocks.cl
     family: str = "cpu"
-    tile: Path = CL / "cpu/tile.cl"
     vector: int = 8
     tile_rows: int = 8
     lanes: int = 1
-    chunk: int = 64
+    chunk: int = 256
     split: int = 256
     most_splits: int = 16
-    store_tokens: int = 64
 
     def program(self, kernels: Mapping[Kernel, Sequence[type]]) -> str:
         """`kernels` gives the types of each kernel's arguments; walk.cl numbers the kernels in this order."""
         width = f", min_vector_width({min(self.vector, 16) * 32})"
         target = f'__attribute__((target("{self.target}"){width}))' if self.target else ""
         constants: Constants = dict(self.macros, VECTOR=self.vector, TARGET=target, ENTRY=ENTRY, TALLY=TALLY)
-        files = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
-        parts = [defines(abi.MACROS), defines(constants), iq4_table(), *(read(CL / file) for file in files)]
+        files: tuple[str, ...] = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
+        files += ("cpu/spans.cl", self.strips) if self.strips else ()
+        parts = [
+            defines(abi.MACROS | widening.MACROS),
+            defines(constants),
+            iq4_table(),
+            *(read(CL / file) for file in files),
+        ]
         cases = []
         for number, (kernel, types) in enumerate(kernels.items()):
             parts.append(renamed(kernel.text, f"_k{number}"))
@@ -51,22 +54,16 @@ class CPUConfig(KernelConfig):
         return "".join([*parts, dispatch, *cases, "    }\n}\n", read(CL / "cpu/walk.cl")])
 
     def q8_tokens(self, bucket: int) -> int:
-        return 1 if bucket == 1 else self.chunk
+        return 1 if bucket == 1 else FEW_TOKENS if bucket <= FEW_TOKENS else self.chunk
 
-    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
-        """One kernel takes any number of tokens above 1, since it loops over them."""
-        return MatrixShape(self.vector, 1, 32, 1, self.q8_tokens(bucket), 1 if bucket == 1 else self.together)
+    def widens(self, layout: Layout, bucket: int) -> bool:
+        return bool(self.strips and layout.quant) and bucket > FEW_TOKENS
+
+    def input_form(self, layout: Layout, bucket: int) -> int:
+        return abi.AS_FLOATS if self.widens(layout, bucket) else super().input_form(layout, bucket)
 
     def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
         return "avx512_bf16" in self.needs and all(layout.type == Type.BF16 for layout in layouts)
-
-    def unroll(self, layout: Layout, bucket: int) -> int:
-        return 8 if bucket == 1 else 1
-
-    def attention_shape(self, sharing: int, padded: int, bucket: int) -> AttentionShape:
-        heads = largest_divisor(sharing, self.queries)
-        tokens = self.queries // heads if bucket > FEW_TOKENS else 1
-        return AttentionShape(1, heads, tokens, chunk=256, unroll=2, mix_unroll=2)
 
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
         return 1, 1, 4
@@ -79,6 +76,7 @@ AVX512 = CPUConfig(
     needs=AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
     instructions=X86,
     macros=(("VNNI", '"vpdpbusd"'),),
+    strips="cpu/vnni_strips.cl",
     target="avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni",
     vector=32,
     tile_rows=32,
@@ -98,6 +96,7 @@ CONFIGS = (
         needs=AVX2 | {"avx_vnni"},
         instructions=X86,
         macros=(("VNNI", '"%{vex%} vpdpbusd"'),),
+        strips="cpu/vnni_strips.cl",
         target="avx2,fma,f16c,avxvnni",
     ),
     CPUConfig(dot="avx2", needs=AVX2, instructions=X86, target="avx2,fma,f16c", together=2),
@@ -106,6 +105,7 @@ CONFIGS = (
         needs=frozenset({"neon", "dotprod", "i8mm"}),
         instructions=ARM,
         macros=(("DOTPROD", "1"), ("I8MM", "1")),
+        strips="cpu/arm_strips.cl",
         march="armv8.2-a+dotprod+i8mm",
         together=2,
     ),
@@ -114,11 +114,12 @@ CONFIGS = (
         needs=frozenset({"neon", "dotprod"}),
         instructions=ARM,
         macros=(("DOTPROD", "1"),),
+        strips="cpu/arm_strips.cl",
         march="armv8.2-a+dotprod",
         together=2,
     ),
     CPUConfig(dot="neon", needs=frozenset({"neon"}), instructions=ARM, together=2),
-    CPUConfig(dot="portable", instructions=("cpu/portable.cl", "lookup.cl"), together=1, queries=4),
+    CPUConfig(dot="portable", instructions=("cpu/portable.cl", "lookup.cl"), together=1),
 )
 
 

@@ -7,10 +7,9 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 
 from mobile_llm.kernels import templates
-from mobile_llm.kernels.abi import AS_FLOATS
-from mobile_llm.kernels.config import KernelConfig, MatrixShape
+from mobile_llm.kernels.config import KernelConfig
 from mobile_llm.kernels.gpu import GPUConfig
-from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
+from mobile_llm.kernels.source import CL, Kernel, defines, read
 from mobile_llm.weights.quants.layout import Layout
 
 
@@ -60,48 +59,3 @@ def unpacker(config: KernelConfig, layout: Layout, cols: int | str) -> str:
     else:
         constants |= {"FLOAT_BITS": 32 * layout.words // layout.step, "BRAIN_FLOAT": layout.type == Type.BF16}
     return defines(constants) + read(CL / "unpack.cl")
-
-
-@lru_cache(256)
-def matrix(
-    config: KernelConfig,
-    layouts: tuple[Layout, ...],
-    cols: int,
-    shape: MatrixShape,
-    bucket: int,
-    *,
-    forms: int = AS_FLOATS,
-    activation: str | None = None,  # makes it gated
-    bias: bool = False,
-    softcap: bool = False,
-) -> Kernel:
-    q8_tokens = config.q8_tokens(bucket)
-    job = "matvec" if bucket == 1 else "matvec_few" if q8_tokens < config.chunk else "matmul"
-    name = "_".join([job, *["gated"] * bool(activation), *dict.fromkeys(layout.type.name for layout in layouts)])
-    alike = len(set(layouts)) == 1 and layouts[0].quant is not None
-    constants: Constants = {
-        "PARTS": len(layouts),
-        "ROWS": shape.rows,
-        "SLICES": shape.slices,
-        "TOKENS": shape.tokens,
-        "TOGETHER": shape.together,
-        "TOKEN_LANES": shape.token_lanes,
-        "Q8_TOKENS": q8_tokens,
-        "FORMS": forms,
-        "GATED": bool(activation),
-        "PAIRED": bool(activation) and alike and bucket == 1 and not config.in_groups,
-        "ACTIVATION": f"ACTIVATION_{activation}",
-        "BIAS": bias,
-        "SOFTCAP": softcap,
-    }
-    text = defines(constants) + config.matrix_prologue(layouts, bucket)
-    for part, layout in enumerate(layouts):
-        if (first := layouts.index(layout)) < part:
-            text += defines({f"multiply_{part}": f"multiply_{first}"})
-            continue
-        tile = config.tile_source(layout, bucket) if layout.quant else ""
-        loops = tile + read(CL / ("cpu/bf16.cl" if config.takes_bf16(layouts) else "multiply.cl"))
-        unpack = unpacker(config, layout, "cols" if config.in_groups else cols)
-        text += renamed(defines({"UNROLL": config.unroll(layout, bucket)}) + unpack + loops, f"_{part}")
-    entry = "gpu/matmul.cl" if config.in_groups and job == "matmul" else "ops/matrix.cl"
-    return Kernel(name, text + read(CL / entry).replace("NAME", name), shape.vector, shape.lanes)

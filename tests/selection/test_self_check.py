@@ -69,10 +69,11 @@ def test_only_the_faulty_kernels_are_blamed():
         matvec_Q6_K="if (group_x == 0) out[3] *= 1.01f;",  # one type, and slightly
         matmul_Q4_0="out[rows_0] = 0.0f;",  # an overrun
         matvec_Q8_0="if (row + ROWS >= rows_0) out[rows_0 - 1] = out[rows_0 - 2];",  # the last row
-        gate="if (group_y == 40) q8[Q8_SUM] += 1;",  # a ragged count
+        gate="if (group_y == 10) q8[Q8_SUM] += 1;",  # a ragged count
     )
     wrong = wrong_kernels(Target(config, None, 1), mixed_graph())
-    assert wrong == {"matvec_Q6_K", "matmul_Q4_0", "norm + matvec_Q8_0 (head)", "gate"}
+    blamed = {name.removeprefix("quantize_spans + ") for name in wrong}
+    assert blamed == {"matvec_Q6_K", "matmul_Q4_0", "norm + matvec_Q8_0 (head)", "gate"}
 
 
 def test_faults_that_need_rare_inputs_are_caught():

@@ -8,6 +8,7 @@ they name, as on a phone or a desktop's GPU:
 """
 
 import os
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -64,10 +65,12 @@ def config_and_runner(path):
     return config, GPURunner(config, *opencl_device())
 
 
-def open_path(graph, path, context=256, kv="f16", max_alloc=1 << 30, *, share=True):
+def open_path(graph, path, context=256, kv="f16", max_alloc=1 << 30, *, share=True, chunk=64):
+    """The chunk is no longer than `chunk`, so that a short prompt has several."""
     if path == "numpy":
         return open_numpy(graph, context, kv)
     config, runner = config_and_runner(path)
+    config = replace(config, chunk=min(config.chunk, chunk))
     max_alloc = min(max_alloc, runner.max_alloc)
     info = Info(path, "", None, config.family, "")
     while True:

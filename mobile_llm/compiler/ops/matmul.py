@@ -52,7 +52,7 @@ class Matmul(Op):
         if b.config.in_groups:
             gpu_products.side_by_side(b, self.x, parts, b.result(self, AS_FLOATS), bias=self.bias, scale=self.scale)
             return
-        inputs, result = product_inputs(b, self.x, b.forms_for(self.weights)), b.result(self, AS_FLOATS)
+        inputs, result = cpu_inputs(b, self.x, self.weights), b.result(self, AS_FLOATS)
         for start in range(0, len(parts), MOST_PARTS):
             joined = parts[start : start + MOST_PARTS]
             products.launch(b, joined, self.x.width, inputs, result, bias=self.bias, scale=self.scale)
@@ -84,9 +84,16 @@ class GatedMatmul(Op):
         if b.config.in_groups:
             gpu_products.gated(b, self, self.x, gates, ups, self.activation)
             return
-        inputs, result = product_inputs(b, self.x, b.forms_for(self.matrices)), b.result(self, forms)
+        inputs, result = cpu_inputs(b, self.x, self.matrices), b.result(self, forms)
         for pair in zip(gates, ups, strict=True):
             products.launch(b, list(pair), self.x.width, inputs, result, forms=forms, activation=self.activation)
+
+
+def cpu_inputs(b: Builder, x: Op, weights: tuple[Tensor, ...]) -> list[Argument]:
+    """As `product_inputs`, with int8 spans in place of q8 blocks where the weights are widened."""
+    inputs = product_inputs(b, x, b.forms_for(weights))
+    widened = any(b.config.widens(layout_of(weight.type), b.tokens) for weight in weights)
+    return products.with_spans(b, inputs, x.width) if widened else inputs
 
 
 def product_inputs(b: Builder, x: Op, forms: int) -> list[Argument]:

@@ -49,17 +49,38 @@ INLINE void multiply_block(floats *sums, WEIGHTS weights, CURSOR at, int block, 
 #endif
 }
 
-// One token meets the same rows of two matrices, block by block: taken in turns, each would break the other's stream.
-INLINE void multiply_pair(floats *sums, WEIGHTS weights, WEIGHTS others, int row, int cols, const uint4 *x) {
-    CURSOR at = first_step(row);
-    CURSOR other = others + (at - weights);
-    sums[0] = sums[1] = 0.0f;
+INLINE void multiply(floats *sums, WEIGHTS weights, int row, int rows, int cols, INPUTS, int first, int count) {
 #pragma nounroll
-    for (int step = 0; step < STEPS; step++, at += NEXT_STEP, other += NEXT_STEP, x += BLOCKS * 3) {
-        UNROLLED(UNROLL)
-        for (int block = 0; block < BLOCKS; block++) {
-            multiply_block(sums, weights, at, block, x + block * 3, 1);
-            multiply_block(sums + 1, others, other, block, x + block * 3, 1);
+    for (int v = 0; v < VECTORS; v++) {
+        floats own[TOKENS];
+        for (int t = 0; t < count; t += TOGETHER) EACH_OF(i, TOGETHER, own[t + i] = 0.0f)
+        CURSOR at = first_step(row_within(row + v * VECTOR, rows));
+        const uint4 *x = x_q8 + 3 * first;
+#pragma nounroll
+        for (int step = 0; step < STEPS; step++, at += NEXT_STEP, x += BLOCKS * Q8_TOKENS * 3) {
+            UNROLLED(UNROLL)
+            for (int block = 0; block < BLOCKS; block++) multiply_block(own, weights, at, block, x + block * Q8_TOKENS * 3, count);
         }
+        for (int t = 0; t < count; t++) sums[t * VECTORS + v] = own[t];
+    }
+}
+
+// One token meets the same rows of two matrices, block by block: taken in turns, each would break the other's stream.
+INLINE void multiply_pair(floats *sums, floats *other_sums, WEIGHTS weights, WEIGHTS others, int row, int rows, const uint4 *x_q8) {
+#pragma nounroll
+    for (int v = 0; v < VECTORS; v++) {
+        CURSOR at = first_step(row_within(row + v * VECTOR, rows));
+        CURSOR other = others + (at - weights);
+        const uint4 *x = x_q8;
+        floats own[2] = {0.0f, 0.0f};
+#pragma nounroll
+        for (int step = 0; step < STEPS; step++, at += NEXT_STEP, other += NEXT_STEP, x += BLOCKS * 3) {
+#pragma unroll
+            for (int block = 0; block < BLOCKS; block++) {
+                multiply_block(own, weights, at, block, x + block * 3, 1);
+                multiply_block(own + 1, others, other, block, x + block * 3, 1);
+            }
+        }
+        sums[v] = own[0], other_sums[v] = own[1];
     }
 }

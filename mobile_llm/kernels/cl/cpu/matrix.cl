@@ -1,0 +1,57 @@
+// Activations times up to three matrices of any types: side by side, or if GATED, activation(first) * second.
+// A group takes ROWS rows and TOKENS tokens. multiply_0 to multiply_2 give the sums of each matrix, as [token][vector].
+
+KERNEL void NAME(GROUP_IDS const int *step, int count_at, int cols, INPUTS, RESULT, int column,
+#if PARTS > 2
+                 WEIGHTS weights_2, int rows_2,
+#endif
+#if PARTS > 1
+                 WEIGHTS weights_1, int rows_1,
+#endif
+                 WEIGHTS weights_0, int rows_0, const float *bias, float scale, float cap) {
+    floats sums[TOKENS * VECTORS];
+    int first = TOKENS < Q8_TOKENS ? group_y * TOKENS : 0, row = group_x * ROWS;
+    int count = TOKENS == 1 ? 1 : MIN(step[count_at] - first, TOKENS);
+#if GATED
+    floats gates[TOKENS * VECTORS];
+#if PAIRED
+    multiply_pair_0(gates, sums, weights_0, weights_1, row, rows_0, x_q8);
+#else
+    multiply_0(gates, weights_0, row, rows_0, cols, x_floats, x_stride, x_q8, first, count);
+    multiply_1(sums, weights_1, row, rows_0, cols, x_floats, x_stride, x_q8, first, count);
+#endif
+#pragma nounroll
+    for (uint i = 0; i < count * (ROWS / 32); i++) {
+        int own = row + i % (ROWS / 32) * 32, left = rows_0 - own;
+        floats values[PER_BLOCK];
+        EACH_OF(v, PER_BLOCK, values[v] = activate(gates[i * PER_BLOCK + v], ACTIVATION) * sums[i * PER_BLOCK + v])
+        if (left < 32) EACH_OF(v, PER_BLOCK, values[v] = IOTA < left - v * VECTOR ? values[v] : (floats)0.0f)
+        if (left > 0) emit(FORMS, values, first + i / (ROWS / 32), column + own, left);
+    }
+#else
+    int rows = rows_0, part = 0;
+#if PARTS > 1
+    if (row >= rows) row -= CEIL_DIV(rows, ROWS) * ROWS, column += rows, rows = rows_1, part = 1;
+#endif
+#if PARTS > 2
+    if (row >= rows) row -= CEIL_DIV(rows, ROWS) * ROWS, column += rows, rows = rows_2, part = 2;
+#endif
+    if (part == 0) multiply_0(sums, weights_0, row, rows, cols, x_floats, x_stride, x_q8, first, count);
+#if PARTS > 1
+    else if (part == 1) multiply_1(sums, weights_1, row, rows, cols, x_floats, x_stride, x_q8, first, count);
+#endif
+#if PARTS > 2
+    else multiply_2(sums, weights_2, row, rows, cols, x_floats, x_stride, x_q8, first, count);
+#endif
+    column += row;
+#pragma nounroll
+    for (uint i = 0; i < count * VECTORS; i++) {
+        int own = i % VECTORS * VECTOR, left = rows - row - own;
+        if (left <= 0) continue;
+        floats value = sums[i] * scale;
+        if (BIAS) value += load_floats(bias + column + own);
+        if (SOFTCAP) value = softcap(value, cap);
+        store_some(value, out + (first + i / VECTORS) * out_stride + column + own, left);
+    }
+#endif
+}

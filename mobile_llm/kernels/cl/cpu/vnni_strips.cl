@@ -1,0 +1,28 @@
+// The functions of spans.cl for VNNI: VECTOR rows times 8 tokens. The weights have 128 added, as vpdpbusd wants.
+
+INLINE halfwords low_halves_twice(halfwords x) {
+    words pairs = as_words(x);
+    return __builtin_astype((pairs & 0xFFFFu) | pairs << 16, halfwords);
+}
+
+INLINE words high_bytes(halfwords even, halfwords odd) { return as_words(even >> (ushort)8) | (as_words(odd) & 0xFF00FF00u); }
+INLINE void store_run(Strip *strip, int run, words first, words second) { strip->codes[2 * run] = first, strip->codes[2 * run + 1] = second; }
+INLINE void store_scales(Strip *strip, floats scales) { strip->scales[0] = scales; }
+INLINE floats token_sums(const floats *sums, int token) { return sums[token]; }
+
+typedef struct { int starts[TILE_TOKENS]; } Tokens;
+
+INLINE void prepare_tokens(Tokens *tokens, const char *tile) { EACH_OF(t, TILE_TOKENS, tokens->starts[t] = -128 * tile_sums(tile)[t]) }
+
+INLINE void multiply_strip(floats *sums, const Strip *strip, const char *tile, const Tokens *tokens, int blocks) {
+    ints products[TILE_TOKENS];
+    EACH_OF(t, TILE_TOKENS, products[t] = tokens->starts[t])
+    const words *w = strip->codes;
+    const float *scales = tile_scales(tile);
+#pragma nounroll
+    for (const uint *x = (const uint *)tile; w < strip->codes + 8 * blocks; w += 2, x += 2 * TILE_TOKENS) {
+        if (VECTOR > 8) fetch_line((const char *)x + TILE_BYTES);
+        EACH_OF(j, 2, EACH_OF(t, TILE_TOKENS, products[t] = dot_rows(w[j], x[2 * t + j], products[t])))
+    }
+    EACH_OF(t, TILE_TOKENS, sums[t] = MAD(to_floats(products[t]) * strip->scales[0], (floats)scales[t], sums[t]))
+}

@@ -1,0 +1,28 @@
+"""Prefill at the int8 peak: products are summed in int32 along a span of columns, under one scale for each side.
+
+Activations: a token's outliers are set apart, and meet the exact weights in float. The rest are rounded to int8.
+Weights: a row's quants are widened to int8 under the scale of the span's loudest group. A group that is much quieter
+would lose its bits, so it is left to a further pass under a scale of its own. docs/cpu-kernels.md has the reasons.
+"""
+
+SPAN = 256  # columns under one scale; 256 * 127 * 127 is just under 2^22
+OUTLIER_RATIO = 16  # an outlier is above this many times its token's mean magnitude
+QUIET_RATIO = 8  # a group is quiet if its span's peak is above this many times its own; a power of two
+# The error that a sound device may show in one sum, as a share of the sum's usual size. Rounding both sides to int8
+# leaves a noise of about 0.011, and this is seven deviations.
+NOISE_LIMIT = 0.08
+
+# On a CPU, activations are [span][tile of tokens]. A tile has its codes as [run of 8 columns][token][8], then each
+# token's scale (float), then the sum of its codes (int). After all the spans, each token has a list of its outliers:
+# their number and an unused word, then for each its column (int) and its value (float).
+TILE_TOKENS = 8
+TILE_BYTES = TILE_TOKENS * (SPAN + 8)
+
+MACROS = {"SPAN": SPAN, "OUTLIER_RATIO": OUTLIER_RATIO, "QUIET_RATIO": QUIET_RATIO}
+MACROS |= {"TILE_TOKENS": TILE_TOKENS, "TILE_BYTES": TILE_BYTES}
+
+
+def spans_bytes(cols: int, tokens: int) -> int:
+    """With the lists of outliers. Fewer than cols / OUTLIER_RATIO values can be that far above the mean."""
+    tiles = -(-tokens // TILE_TOKENS)
+    return tiles * (-(-cols // SPAN) * TILE_BYTES + TILE_TOKENS * 8 * (cols // OUTLIER_RATIO + 2))
