@@ -11,10 +11,12 @@ from mobile_llm.compiler import ops
 from mobile_llm.graph import Graph
 from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.weights.quants import random_rows
+from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
 INPUT_ROWS = 101
 GUARD = 12345.0
+WIDENED_NOISE = 0.018
 
 
 def float_tensor(values):
@@ -73,6 +75,16 @@ def worst_error(actual, expected):
     )
 
 
+def rms_error(actual, expected):
+    return float(np.linalg.norm(actual.astype(float) - expected) / np.linalg.norm(expected.astype(float)))
+
+
+def is_widened(op, config, tokens):
+    """Whether a value comes from a product that rounds its weights to int8."""
+    own = any(config.widens(layout_of(weight.type), tokens) for weight in op.matrices)
+    return own or any(is_widened(source, config, tokens) for source in op.inputs)
+
+
 def check_ops(path, cases, tokens, *, graph=None, kv="f16", runs=None, context=256, max_alloc=1 << 30):
     """`cases` is {name: (operation, tolerance)}. Returns the backend.
 
@@ -84,10 +96,18 @@ def check_ops(path, cases, tokens, *, graph=None, kv="f16", runs=None, context=2
         open_path(graph, path, context, kv, max_alloc, share=False),
         reference_values(watched, tokens, kv),
     )
-    results = [kernel_values(backend, watched, tokens, steps) for steps in runs or ([999], [FEW_TOKENS, 2, 5, 3], [1])]
-    errors = {name: [worst_error(result[op], expected[op]) for result in results] for name, (op, _) in cases.items()}
-    wrong = {name: errors[name] for name, (_, tolerance) in cases.items() if max(errors[name]) > tolerance}
-    assert not wrong, f"the worst errors in each run: {wrong}"
+    results, wrong = [], {}
+    for steps in runs or ([999], [FEW_TOKENS, 2, 5, 3], [1]):
+        results.append(kernel_values(backend, watched, tokens, steps))
+        for name, (op, tolerance) in cases.items():
+            error = worst_error(results[-1][op], expected[op])
+            if is_widened(op, backend.config, min(max(steps), len(tokens))):
+                # Rounding to int8 leaves a noise of about 0.011 in each product, and a gate multiplies two of them.
+                products = 2 if isinstance(op, ops.GatedMatmul) else 1
+                error, tolerance = rms_error(results[-1][op], expected[op]), tolerance + products * WIDENED_NOISE
+            if not error <= tolerance:
+                wrong[name, *steps] = error
+    assert not wrong, f"the errors, by case and steps: {wrong}"
     unlike = [name for name, (op, _) in cases.items() if not np.array_equal(results[-2][op], results[-1][op])]
     assert runs or not unlike, f"a few tokens do not give the bits of one: {unlike}"
     return backend

@@ -15,15 +15,17 @@ from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Floats, Graph, KVType, Op
 from mobile_llm.kernels.abi import TOP_CANDIDATES
 from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig
+from mobile_llm.kernels.widening import NOISE_LIMIT
 from mobile_llm.runtime.candidates import read_candidates
 from mobile_llm.runtime.gpu_runner import GroupTooLarge
 from mobile_llm.runtime.kv_cache import KVCache
 from mobile_llm.runtime.numpy_executable import HostMemory, state_buffers
 from mobile_llm.selection.selftest import values
-from mobile_llm.selection.selftest.reference import Reference
+from mobile_llm.selection.selftest.reference import TOLERANCE, Reference
 from mobile_llm.selection.selftest.trials import Work, take_apart, turning_point
 from mobile_llm.selection.synthetic import FAINT_ROW
 from mobile_llm.selection.targets import Target
+from mobile_llm.weights.quants.layout import layout_of
 
 LOUD = 1e5  # beyond half precision
 LOUD_HEAD = 300.0  # in queries and keys, whose product is then beyond it too
@@ -154,7 +156,10 @@ class Check:
         reference.values = self._feed(work, step, step.count, heads=attends, only_loud=only_loud)
         self._launch(work.launches, batch)
         for result, holder in work.results:
-            self._compare(work.name, holder, step, *reference.expect(result), whole=attends)
+            expected, allowed = reference.expect(result)
+            if any(self.config.widens(layout_of(weight.type), step.bucket) for weight in result.matrices):
+                allowed = allowed * np.float32(NOISE_LIMIT / TOLERANCE)
+            self._compare(work.name, holder, step, expected, allowed, whole=attends)
 
     def _try_head(self, head: Op, work: Work, step: Step) -> None:
         """The head takes tokens from the middle of a batch. The choice of candidates gets logits of its own."""
