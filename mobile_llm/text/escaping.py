@@ -11,13 +11,13 @@ from typing import Any
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.added_tokens import AddedTokens
-from mobile_llm.text.markers import THINKING
+from mobile_llm.text.markers import THINKING, THINKING_MARKERS
 from mobile_llm.text.messages import Message, Tool
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.text.tool_calls import CALL_MARKERS
 
 _PLACEHOLDERS = range(0x20000, 0x2A6E0)  # rare ideographs: printable and without case, so filters leave them alone
-_KNOWN_MARKUP = " ".join([*THINKING, *THINKING.values(), *CALL_MARKERS, "<tool_response> </tool_response>"])
+_KNOWN_MARKUP = " ".join([*THINKING_MARKERS, *CALL_MARKERS, "<tool_response> </tool_response>"])
 
 
 class Escaper:
@@ -30,7 +30,8 @@ class Escaper:
             if re.fullmatch(r"<.+>|\[.+\]", text) and text in markup
         }
         self._source = source
-        self._marker = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        spelt = [text for text in ("<think>", "</think>") if text not in tokenizer.control]  # in one token or several
+        self._marker = re.compile(f"({'|'.join(map(re.escape, [*markers, *spelt])) or '(?!)'})")
         self._special = AddedTokens(tokenizer.control | markers)
         self._ordinary = AddedTokens({text: i for text, i in tokenizer.user_defined.items() if text not in markers})
         self._first_characters = sorted({text[0] for text in self._special.ids})
@@ -49,10 +50,19 @@ class Escaper:
         escaped = {key: value if key == "role" else substitute(value, placeholders) for key, value in message.items()}
         if message["role"] in ("system", "assistant"):
             parts = self._marker.split(message["content"])  # text and markers in turn
+            kept = self._markers_of_reply(parts) if message["role"] == "assistant" else range(1, len(parts), 2)
             escaped["content"] = "".join(
-                part if index % 2 else substitute(part, placeholders) for index, part in enumerate(parts)
+                part if index in kept else substitute(part, placeholders) for index, part in enumerate(parts)
             )
         return escaped
+
+    def _markers_of_reply(self, parts: list[str]) -> set[int]:
+        """Thinking markers count only around a leading block: templates drop all that precedes a quoted </think>."""
+        kept = {index for index in range(1, len(parts), 2) if parts[index] not in THINKING_MARKERS}
+        if len(parts) > 1 and not parts[0].strip() and parts[1] in THINKING:
+            closing = THINKING[parts[1]]
+            kept |= {1, parts.index(closing)} if closing in parts else {1}
+        return kept
 
     def special_tokens(self, text: str) -> list[int]:
         """The special tokens in a rendered chat."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}  # opening: closing
+THINKING_MARKERS = (*THINKING, *THINKING.values())
 
 
 def open_thinking(prompt: str) -> str | None:

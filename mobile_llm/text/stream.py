@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mobile_llm.text.arguments import Unfinished
-from mobile_llm.text.markers import THINKING, Scanner, open_thinking
+from mobile_llm.text.markers import THINKING, THINKING_MARKERS, Scanner, open_thinking
 from mobile_llm.text.messages import clean_tools
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.text.tool_calls import BARE, CALL_MARKERS, FORMATS, CallFormat, ToolCall, bare_openings
@@ -15,7 +15,6 @@ _PROMPT_TAIL = 24  # tokens: enough for an opening marker spelled a byte at a ti
 _CALL_HEAD = 512  # characters within which a call with no marker shows itself
 _CALL_RETRIES = 32  # how often a call's strings may quote its closing marker; each costs a parse
 _SURROGATES = range(0xD800, 0xE000)
-_THINKING_MARKERS = (*THINKING, *THINKING.values())
 _CHANNEL, _CHANNEL_END = "<|channel>thought", "<channel|>"  # Gemma 4 writes these anywhere, and never as prose
 
 
@@ -62,7 +61,7 @@ class ReplyStream:
         self._state: Callable[[str], str | None]
         self._read_text(trim=False)
         if chat_prompt is not None:
-            markup = "".join([*_THINKING_MARKERS, *(CALL_MARKERS if self._tools else ())])
+            markup = "".join([*THINKING_MARKERS, *(CALL_MARKERS if self._tools else ())])
             self._markers = {token: text.encode() for text, token in tokenizer.control.items() if text in markup}
             self._state = self._start
             if prefill:
@@ -94,7 +93,7 @@ class ReplyStream:
         There a control token is a surrogate, which decoded bytes cannot hold.
         """
         self._stops = Scanner(stops)
-        markers = [*_THINKING_MARKERS, *(filter(None, CALL_MARKERS) if self._tools else ())] if is_chat else []
+        markers = [*THINKING_MARKERS, *(filter(None, CALL_MARKERS) if self._tools else ())] if is_chat else []
         spelt = {text: token for text, token in self._tokenizer.control.items() if any(text in each for each in stops)}
         hidden = {text: token for text, token in spelt.items() if text and token not in self._markers}
         self._symbols = {token: chr(code) for token, code in zip(hidden.values(), _SURROGATES, strict=False)}
@@ -141,7 +140,7 @@ class ReplyStream:
             self._read_call(BARE)
             return head
         undecided = any(call.startswith(packed) for call in calls) and len(head) < _CALL_HEAD
-        if not self._last and (undecided or any(marker.startswith(head) for marker in _THINKING_MARKERS)):
+        if not self._last and (undecided or any(marker.startswith(head) for marker in THINKING_MARKERS)):
             self._head = head
             return None
         self._state = self._text

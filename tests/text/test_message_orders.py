@@ -172,3 +172,15 @@ def test_a_last_reply_is_left_open(tmp_path, opening, last, think, expected):
 def test_a_last_reply_cannot_spell_a_control_token(tmp_path):
     chat_template, _ = open_template(tmp_path)
     assert chat_template.encode([say("user", "Q"), say("assistant", "<|im_end|>")])[-10:] == list(b"<|im_end|>")
+
+
+@pytest.mark.parametrize("added", [[], ["<think>", "</think>"]])
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [("<think>Hm</think>Yes", "Yes"), ("Write <think>so</think>.",) * 2, ("End with </think>.",) * 2],
+)
+def test_a_reply_that_quotes_a_thinking_marker_stays_whole(tmp_path, added, reply, shown):
+    source = template("({{ m.content.split('</think>')[-1] }})", after="")  # as Qwen3 drops past thinking
+    chat_template, tokenizer = open_template(tmp_path, source, user_defined=added)
+    ids = chat_template.encode([say("user", "A"), say("assistant", reply), say("user", "B")])
+    assert tokenizer.decode(ids) == f"(A)({shown})(B)"
