@@ -15,6 +15,7 @@ from mobile_llm.compiler.program import Program, kernels_of
 from mobile_llm.device import child, ram
 from mobile_llm.device.clock import running_time
 from mobile_llm.graph import Graph, KVType, Op
+from mobile_llm.kernels.config import power_of_two_below
 from mobile_llm.kernels.source import Kernel
 from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.selection import budget, crash_sentinel
@@ -26,7 +27,9 @@ from mobile_llm.selection.targets import Target
 Result = TypeVar("Result")
 
 SAMPLE_BYTES = 160 << 20  # of weights; several times a phone's caches
-CONTEXT = 512
+CONTEXT = 1024
+FEWEST_TOKENS, MOST_TOKENS = 32, 256  # of prefill in a round
+PREFILL_SECONDS = 0.5  # that these may take; a GPU's kernel driver ends a much longer submission
 DECODED = 4  # tokens in a round
 FEWEST_ROUNDS, SECONDS_EACH = 3, 0.5
 PROMPT_TOKENS, REPLY_TOKENS = 200, 200  # of a typical turn; earlier turns are in the cache
@@ -120,11 +123,14 @@ def _repeated(content: Callable[[], Iterable[np.ndarray]], nbytes: int) -> Itera
 
 
 def _alternate(executables: list[KernelExecutable], share: float) -> list[Speed]:
-    """The first round, which pays for cold pages and a slow clock, is no threat to a best-of."""
+    """A first round pays for cold pages and a slow clock, and shows how many tokens the others can afford."""
+    slowest = max(_round(executable, FEWEST_TOKENS)[0] for executable in executables)
+    tokens = min(MOST_TOKENS, max(FEWEST_TOKENS, power_of_two_below(int(PREFILL_SECONDS / slowest))))
     rounds: list[list[tuple[float, float]]] = []
     end = running_time() + SECONDS_EACH * len(executables)
     while len(rounds) < FEWEST_ROUNDS or running_time() < end:
-        rounds.append([_round(executable) for executable in executables])
+        order = -1 if len(rounds) % 2 else 1  # so that none always runs in the same one's wake
+        rounds.append([_round(executable, tokens) for executable in executables[::order]][::order])
     speeds = []
     for own in zip(*rounds, strict=True):
         prefill, decode = zip(*own, strict=True)
@@ -132,7 +138,7 @@ def _alternate(executables: list[KernelExecutable], share: float) -> list[Speed]
     return speeds
 
 
-def _round(executable: KernelExecutable) -> tuple[float, float]:
+def _round(executable: KernelExecutable, prompt_tokens: int) -> tuple[float, float]:
     def seconds(tokens: int) -> float:
         ids = [(sequence.length + index) % vocabulary for index in range(tokens)]  # equal ones would share experts
         began = running_time()
@@ -142,4 +148,4 @@ def _round(executable: KernelExecutable) -> tuple[float, float]:
     child.report(None)
     cache = executable.new_cache()
     sequence, vocabulary = cache.new_sequence(), sum(rows for _, rows in executable.program.logits)
-    return seconds(executable.chunk), statistics.median(seconds(1) for _ in range(DECODED))
+    return seconds(min(prompt_tokens, executable.chunk)), statistics.median(seconds(1) for _ in range(DECODED))
