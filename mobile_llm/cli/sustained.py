@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mobile_llm.cli import terminal
+from mobile_llm.device.clock import running_time
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.power.readings import Readings
 
@@ -67,8 +68,8 @@ def idle_watts(llm: "LLM", seconds: float) -> float | None:
     if llm.governor.sensors.settled(patient=True).watts is None:
         return None
     terminal.notify(f"Measuring the idle draw for {seconds:.0f} s.")
-    began, seen = time.monotonic(), []
-    while time.monotonic() < began + seconds:
+    began, seen = running_time(), []
+    while running_time() < began + seconds:
         time.sleep(min(0.5, seconds))
         llm.governor.sensors.latest(eager=True)
         if (watts := llm.governor.sensors.since(began).watts) is not None:
@@ -82,7 +83,7 @@ def measure(llm: "LLM", seconds: float) -> Iterator[Sample]:
     governor = llm.governor
     speculate, llm.speculate = llm.speculate, False  # drafts would measure how repetitive the text is
     llm.generate([0], max_tokens=1).close()  # loads the tokenizer before the clock starts
-    began = time.monotonic()
+    began = running_time()
     start, tokens, rested = 0.0, 0, governor.rested_seconds
 
     def readings() -> Readings:
@@ -92,17 +93,17 @@ def measure(llm: "LLM", seconds: float) -> Iterator[Sample]:
     try:
         while True:
             with llm.generate([0], max_tokens=REPLY_TOKENS, temperature=0, ignore_eos=True) as reply:
-                alarm = threading.Timer(began + seconds - time.monotonic(), reply.cancel)  # ends a pause too
+                alarm = threading.Timer(began + seconds - running_time(), reply.cancel)  # ends a pause too
                 alarm.start()
                 try:
                     for _ in reply:
                         tokens += 1
-                        if (now := time.monotonic() - began) - start >= interval:
+                        if (now := running_time() - began) - start >= interval:
                             yield Sample(start, now, tokens, governor.rested_seconds - rested, readings())
                             start, tokens, rested = now, 0, governor.rested_seconds
                 finally:
                     alarm.cancel()
-            if (now := time.monotonic() - began) >= seconds or governor.low_battery:
+            if (now := running_time() - began) >= seconds or governor.low_battery:
                 if not start or now - start >= interval / 2:
                     yield Sample(start, now, tokens, governor.rested_seconds - rested, readings())
                 return

@@ -75,21 +75,15 @@ class Child:
         self._on_wait, self._unread, self._closed = on_wait, bytearray(), False
         self._lock = threading.Lock()  # held while the pipes are in use
 
-    def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
-        """Start the command, unless it is still running."""
+    def start(self, command: Sequence[str], env: Mapping[str, str] | None = None, niceness: int = 0) -> None:
+        """Start the command, unless it is still running. Its group is out of reach of Ctrl-C, and is killed whole."""
         if self.process and self.process.poll() is not None:
             self.stop()
         with self._lock:
             if self._closed:
                 raise ChildInterrupted("was closed")
             if not self.process:
-                pipe, self._unread = subprocess.PIPE, bytearray()
-                try:
-                    self.process = subprocess.Popen(  # its own group is out of reach of Ctrl-C, and can be killed whole
-                        command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, env=env, process_group=0
-                    )
-                except OSError as error:
-                    raise ChildInterrupted(f"could not start ({error})") from error
+                self.process, self._unread = _spawn(command, env, niceness), bytearray()
 
     def send(self, request: bytes) -> None:
         """If the process has ended, the next read tells how."""
@@ -186,10 +180,7 @@ def run(
     """
     child, last = Child(on_wait), None
     try:
-        child.start([sys.executable, "-P", "-c", START, *map(str, sys.path)])
-        with contextlib.suppress(OSError):
-            if niceness and child.process:
-                os.setpriority(os.PRIO_PROCESS, child.process.pid, os.nice(0) + niceness)
+        child.start([sys.executable, "-P", "-c", START, *map(str, sys.path)], niceness=niceness)
         child.read_until(GREETING, limit)
         child.send(pickle.dumps((os.getpid(), function, arguments)))
         while True:
@@ -212,6 +203,19 @@ def run(
 def report(message: Any) -> None:
     """Tell the parent of progress, and win another time limit. Outside a child it does nothing."""
     _send(REPORT, message)
+
+
+def _spawn(command: Sequence[str], env: Mapping[str, str] | None, niceness: int) -> subprocess.Popen[bytes]:
+    """Linux may schedule by sessions, and then heeds a priority only within ours."""
+    apart: dict[str, Any] = {"process_group": 0} if niceness else {"start_new_session": True}
+    pipe = subprocess.PIPE
+    try:
+        process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, env=env, **apart)
+    except OSError as error:
+        raise ChildInterrupted(f"could not start ({error})") from error
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + niceness)
+    return process
 
 
 def _wait(process: subprocess.Popen[bytes], limit: float) -> int | None:

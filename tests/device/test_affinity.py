@@ -1,9 +1,12 @@
+import contextlib
 import os
 import threading
 
 import pytest
+from support import backends
+from support.op_checks import graph_with
 
-from mobile_llm.device import affinity, cpu
+from mobile_llm.device import affinity, cpu, driver
 from mobile_llm.device.affinity import Affinity, Placement, for_gpu_host, for_workers
 
 
@@ -86,3 +89,18 @@ def test_a_mask_of_the_users_is_never_widened(big_core):
         assert affinity._unpinned_mask(big_core) == os.sched_getaffinity(0) == big_core
     finally:
         os.sched_setaffinity(0, everything)
+
+
+@pytest.mark.parametrize("path", ["native", "generic"])
+def test_a_runner_pins_its_helpers(big_core, monkeypatch, path):
+    """With a second big core that does not exist, so that the CPU has a worker."""
+    chip = [cpu.Core(*big_core, 2), cpu.Core(1000, 2), *(cpu.Core(n, 1) for n in os.sched_getaffinity(0) - big_core)]
+    monkeypatch.setattr(cpu, "usable_cores", lambda: chip)
+    monkeypatch.setattr(backends, "THREADS", Placement(2, 2, True, tuple(core.top_khz for core in chip)))
+    earlier = {thread.native_id for thread in threading.enumerate()}
+    with contextlib.closing(backends.open_path(graph_with([]), path)) as model:
+        model.submit([1], 1)
+        model.candidates()
+        helpers = {thread.native_id for thread in threading.enumerate() if thread.name.startswith("mobile-llm")}
+        helpers = helpers - earlier | (driver.own_threads() if path == "generic" else set())
+        assert helpers and all(os.sched_getaffinity(thread) == big_core for thread in helpers)

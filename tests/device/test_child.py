@@ -105,6 +105,11 @@ def test_a_freeze_longer_than_the_limit_is_no_hang(frozen):
         assert parent.stdout.read() == b"done\n"
 
 
+def test_a_background_child_has_a_low_priority_in_our_session():
+    assert child.run(os.nice, 0, limit=PATIENT, niceness=3) == min(19, os.nice(0) + 3)
+    assert child.run(os.getsid, 0, limit=PATIENT, niceness=3) == os.getsid(0)
+
+
 def test_silence_is_a_hang():
     with pytest.raises(child.ChildHung):
         child.run(time.sleep, 300, limit=0.3)
