@@ -49,7 +49,9 @@ class Flag:
 
 DEVICE = {
     "device": Flag("--device", click.Choice(["auto", "gpu", "cpu", "numpy"]), "Where to run. Default: the fastest."),
-    "kernels": Flag("--kernels", click.Choice(["adreno", "mali", "generic", "cpu"]), "Force a kernel family."),
+    "kernels": Flag(
+        "--kernels", click.Choice(["adreno", "mali", "generic", "baseline", "cpu"]), "Force a kernel family."
+    ),
     "context": Flag("--context -c", Integer(min=1), "The most tokens to hold."),
     "kv": Flag("--kv", click.Choice(["f16", "q8_0", "q4_0"]), "How the KV cache is stored. Default: f16."),
     "ignore_memory": Flag("--ignore-memory", click.BOOL, "Load a model that seems not to fit."),

@@ -38,7 +38,7 @@ def fetch(model: str | os.PathLike[str], progress: Progress, check: Callable[[GG
 def check_settings(device: Any, kernels: Any, context: Any, ignore_memory: Any, notify: Any, progress: Any) -> None:
     """The keywords that LLM and Embedder share."""
     options.check("device", device, one_of("auto", "gpu", "cpu", "numpy"))
-    options.check("kernels", kernels, one_of("adreno", "mali", "generic", "cpu"), optional=True)
+    options.check("kernels", kernels, one_of("adreno", "mali", "generic", "baseline", "cpu"), optional=True)
     options.check("context", context, Rule("a whole number, 1 or more", whole(1)), optional=True)
     options.check("ignore_memory", ignore_memory, SWITCH)
     options.check("notify", notify, Rule("a function", callable), optional=True)

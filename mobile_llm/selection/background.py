@@ -41,9 +41,9 @@ class Preparation:
         with contextlib.suppress(Postponed, MobileLLMError):  # the next start meets the same refusal, and tells it
             for tunes in (False, True):
                 self._effort.tunes, selector = tunes, replace(selector, pending=False)
-                self.choice = selector.select()
-                self.notice = NO_ROOM if self._effort.short_of_memory else self.choice.notice
+                choice = self.choice = selector.select()
+                self.notice = NO_ROOM if self._effort.short_of_memory else choice.notice
                 if not selector.pending:
                     break
             if selector.settled and not selector.pending:
-                last_choice.save(selector.request, self.choice)
+                last_choice.save(selector.request, choice)

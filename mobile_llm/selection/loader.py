@@ -114,7 +114,9 @@ class Loader:
         """Whether the background has found the other device faster. If so, `replace` moves the model there."""
         if self._loaded and self.preparation and (found := self.preparation.choice):
             self._moving |= bool(found.target) and found.on_gpu != self._loaded[0].on_gpu
-            self._say(None if self._moving else self.preparation.notice)
+            if not self._moving:
+                self._loaded[1].info = replace(self._loaded[1].info, reason=found.reason)
+                self._say(self.preparation.notice)
         return self._moving
 
     def finish_tuning(self) -> bool:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 TINY_BYTES = 16 << 20  # of weights; such a model is fast anywhere, and its timings would show only the caches
 HOPELESS = 2  # times the CPU's time; under "auto", a GPU that slow is not tuned
-MOST_STALLS = 2  # hangs and mishaps, after which a device's other kernels are left alone
+MOST_STALLS = 2  # hangs and mishaps, after which only a GPU's baseline kernels are still tried
 SEE_DOCTOR = "`mobile-llm doctor` shows more"
 
 
@@ -65,7 +65,7 @@ class Selector:
 
         gpu = self._gpu(Priority.NEEDED if kernels else Priority.CHOICE)
         if gpu.target and (kernels or self._untimed):
-            return self._take_gpu(gpu, "asked for" if kernels else "timing cannot tell, so the GPU is preferred")
+            return self._take_gpu(gpu, "asked for" if kernels else "the model is not timed and the GPU works")
         cpu = self._cpu()
         if gpu.unchecked and not cpu.target:
             gpu = self._gpu(Priority.NEEDED)
@@ -183,7 +183,7 @@ class Selector:
         """After a fault that other packed dot products would share, only plain forms are tried."""
         found, plain_only, stalls = Found(), False, 0
         for target in targets:
-            if stalls >= MOST_STALLS or (plain_only and not target.plain):
+            if not target.last_resort and (stalls >= MOST_STALLS or (plain_only and not target.plain)):
                 continue
             if target.place in self.failures or target.label in self.failures:
                 found.problems.append(f"the {target.label} failed in mid-reply")

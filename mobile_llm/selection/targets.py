@@ -14,6 +14,7 @@ from mobile_llm.device.profile import Profile
 from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Graph, KVType
 from mobile_llm.kernels import compilers, cpu, families
+from mobile_llm.kernels.baseline import BaselineConfig
 from mobile_llm.kernels.cpu import CPUConfig
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, GPUConfig
 from mobile_llm.kernels.source import Kernel
@@ -58,6 +59,11 @@ class Target:
     def plain(self) -> bool:
         """Whether it does without packed dot products."""
         return self.config.dot in PLAIN_DOTS
+
+    @property
+    def last_resort(self) -> bool:
+        """Whether it is so simple that a compiler which fails on all others may still take it."""
+        return isinstance(self.config, BaselineConfig)
 
     @property
     def unplaced(self) -> "Target":
@@ -115,7 +121,7 @@ class Target:
 
 
 def group_targets(profile: Profile, family: str | None) -> list[Target]:
-    """Those that run as work-groups: the device's own family, the generic one and the baseline, unless one is forced."""
+    """Those that run as work-groups: the device's own family, the generic one and the baseline, or a forced one."""
     names = [family] if family else dict.fromkeys([profile.family, "generic", "baseline"])
     return [Target(config, profile) for name in names for config in families.configs(name, profile)]
 

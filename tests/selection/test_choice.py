@@ -64,13 +64,17 @@ def test_configs_fall_through_in_order(phone):
     assert not isinstance(refusal.value, DeviceError)
 
 
-def test_a_hang_costs_its_limit_at_most_twice_and_is_forgiven_in_time(phone, monkeypatch):
+def test_a_hang_costs_its_limit_at_most_three_times_and_is_forgiven_in_time(phone, monkeypatch):
     phone.verdict = lambda path: HUNG if path.on_gpu and path.config.dot != "float" else PASSED
     assert phone.open(device="gpu").config.label == "adreno (float)"
     assert len(phone.checked) == 2
     phone.profiles, phone.verdict = [replace(ADRENO, driver="new")], lambda path: HUNG if path.on_gpu else PASSED
     assert phone.open().info.backend == "native"
-    assert sum(path.on_gpu for path in phone.checked) == 2
+    assert [path.config.label for path in phone.checked if path.on_gpu] == [
+        "adreno (qcom)",
+        "adreno (float)",
+        "baseline (float)",
+    ]
     later(monkeypatch, 8 * disk_cache.DAY)
     phone.verdict = lambda path: PASSED
     assert phone.open().info.gpu and not phone.notices

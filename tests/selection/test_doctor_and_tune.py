@@ -115,5 +115,3 @@ def test_doctors_first_screen_has_the_verdict_and_the_next_step(monkeypatch, tmp
     assert max(map(len, texts[0].splitlines())) <= 40
     narrow, wide = ([word for word in text.split() if word.isalpha()] for text in texts)
     assert narrow == wide
-        word for word in texts[1].split() if word.isalpha()
-    ]
