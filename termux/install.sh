@@ -47,11 +47,11 @@ install_pyopencl() {
     fi
 }
 
-add_shortcut() {
-    local shortcut=$HOME/.shortcuts/mobile-llm
-    [ -e "$shortcut" ] && return # it may have been edited
+# add_script SCRIPT TARGET
+add_script() {
+    [ -e "$2" ] || [ -L "$2" ] && return # it may have been edited, or be the user's own
     # Termux:Widget refuses a link that leads out of its folder.
-    (umask 077 && mkdir -p "${shortcut%/*}" && install -m 700 "$here/shortcut.sh" "$shortcut")
+    (umask 077 && mkdir -p "${2%/*}" && install -m 700 "$here/$1" "$2")
 }
 
 if [ -z "${PREFIX:-}" ] || ! command -v pkg >/dev/null; then
@@ -69,13 +69,16 @@ no_gpu=
 
 # Termux does not support installing new packages beside outdated ones.
 step "Upgrading Termux's packages" pkg upgrade -y -o Dpkg::Options::=--force-confold || fail "$mirror_advice"
-step "Installing Python, NumPy and clang" \
-    pkg install -y python python-pip python-numpy python-psutil clang || fail "$mirror_advice"
+step "Installing Python, NumPy, Pillow and clang" \
+    pkg install -y python python-pip python-numpy python-pillow python-psutil clang || fail "$mirror_advice"
 python -c 'import pyopencl' 2>/dev/null || install_pyopencl
 step "Installing mobile-llm" pip install "${here%/*}" || fail "Check the network and free space."
 step "Checking the installation" python -P -c 'from mobile_llm import LLM, Tokenizer' ||
     fail "Run \`pkg reinstall python python-numpy\`, and unset LD_LIBRARY_PATH if your shell sets it."
-step "Adding the Termux:Widget shortcut" add_shortcut || explain "Only the widget needs it: check ~/.shortcuts." >&2
+step "Adding the Termux:Widget shortcut" add_script shortcut.sh "$HOME/.shortcuts/mobile-llm" ||
+    explain "Only the widget needs it: check ~/.shortcuts." >&2
+step "Adding the hook for shared files" add_script file-editor.sh "$HOME/bin/termux-file-editor" ||
+    explain "Only the share sheet needs it: check ~/bin." >&2
 
 if [ -n "$no_gpu" ]; then
     printf '%s\n\nmobile-llm is installed for the CPU only, without the GPU.\n' "$no_gpu"

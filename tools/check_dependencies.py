@@ -17,7 +17,8 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-FROM_PKG = {"numpy": "2.4.4", "psutil": "7.2.2"}  # the versions that `pkg install python-NAME` is known to give
+# The versions that `pkg install python-NAME` is known to give.
+FROM_PKG = {"numpy": "2.4.4", "pillow": "12.1.1", "psutil": "7.2.2"}
 COMPILED_BY_CLANG = {"pyopencl", "pyyaml", "regex", "siphash24"}
 TERMUX = {
     "sys_platform": "android",

@@ -1,4 +1,4 @@
-"""What goes with a user's next message: the files and folders of `-f`, `/file` and the page."""
+"""What goes with a user's next message: the files, folders and pictures of `-f`, `/file` and the page."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +10,8 @@ from mobile_llm.apps.documents.excerpts import label
 from mobile_llm.apps.documents.formats import UnreadableError
 from mobile_llm.apps.plain_text import read_text
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.images import sources
+from mobile_llm.images.picture import Picture
 
 if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
@@ -87,9 +89,18 @@ class Attachments:
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
         self.documents: list[Document] = []
+        self.pictures: list[Picture] = []
 
-    def add(self, path: Path) -> Document:
+    def add_picture(self, data: bytes, name: str) -> Picture:
+        picture = Picture(data, name)
+        picture.check()
+        self.pictures.append(picture)
+        return picture
+
+    def add(self, path: Path) -> Document | Picture:
         """Each kind of attachment is told apart here."""
+        if sources.is_picture(path):
+            return self.add_picture(sources.read(path, path.name), path.name)
         self.documents.append(Document(path, self.problems))
         return self.documents[-1]
 
@@ -110,7 +121,7 @@ class Attachments:
         """If not all fit, the shortest are still read whole, in up to a quarter of the room."""
         if not self.documents:
             return Composed(question, [])
-        room = free_tokens(llm, question, system, max_tokens)
+        room = free_tokens(llm, question, system, max_tokens, self.pictures)
         sizes = {document: document.tokens(llm, room) + 2 for document in self.documents}
         whole = set(sizes)
         if sum(sizes.values()) > room:
@@ -144,7 +155,10 @@ def reply_room(llm: "LLM", max_tokens: int | None) -> int:
     return min(max_tokens or llm.context, llm.context // 8)
 
 
-def free_tokens(llm: "LLM", question: str, system: str | None, max_tokens: int | None) -> int:
+def free_tokens(
+    llm: "LLM", question: str, system: str | None, max_tokens: int | None, pictures: Sequence[Picture] = ()
+) -> int:
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": question[: llm.context * CHARACTERS_A_TOKEN]})
+    content = sources.with_pictures(question[: llm.context * CHARACTERS_A_TOKEN], [each.data for each in pictures])
+    messages.append({"role": "user", "content": content})
     return max(0, llm.context - reply_room(llm, max_tokens) - len(llm.prompt_tokens(messages)))

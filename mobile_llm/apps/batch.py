@@ -3,9 +3,12 @@
 import collections
 import difflib
 import functools
+import hashlib
 import json
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mobile_llm.apps import parameters
@@ -13,7 +16,8 @@ from mobile_llm.apps.batch_output import ReplyFile, fingerprint
 from mobile_llm.apps.parameters import OBJECT, TEXT, Parameters
 from mobile_llm.engine.batching import MOST_SEQUENCES
 from mobile_llm.errors import DeviceError, MobileLLMError
-from mobile_llm.text.messages import clean_messages
+from mobile_llm.images import sources
+from mobile_llm.text.messages import clean_messages, pictures_of
 
 if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
@@ -41,6 +45,7 @@ class Prompt:
     line: int
     key: str
     fields: dict[str, Any]  # the input's object
+    request: dict[str, Any]  # the same, with its pictures found
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,11 @@ class Settings:
         return {name: value for name, value in self.options.items() if name not in dropped}
 
 
-def parse_prompts(text: str, name: str) -> list[Prompt]:
-    """Every line is checked before any is answered. Equal lines are told apart by how many came before."""
+def parse_prompts(text: str, name: str, folder: Path = Path()) -> list[Prompt]:
+    """Every line is checked before any is answered. Equal lines are told apart by how many came before.
+
+    The paths of pictures are relative to `folder`.
+    """
     prompts = []
     seen: collections.Counter[str] = collections.Counter()
     for number, line in enumerate(text.split("\n"), 1):
@@ -74,8 +82,13 @@ def parse_prompts(text: str, name: str) -> list[Prompt]:
             ) from None
         if problem := fault_of(fields):
             raise MobileLLMError(f"{name}, line {number}: {problem}")
+        try:
+            request, digests = with_pictures_found(fields, folder)
+        except MobileLLMError as error:
+            raise MobileLLMError(f"{name}, line {number}: {error}") from None
+        content = fingerprint([content, digests]) if digests else content
         seen[content] += 1
-        prompts.append(Prompt(number, f"{content}-{seen[content]}", fields))
+        prompts.append(Prompt(number, f"{content}-{seen[content]}", fields, request))
     if not prompts:
         raise MobileLLMError(f'{name} has no prompts. Write one object a line, like {{"prompt": "Hi"}}.')
     return prompts
@@ -92,6 +105,35 @@ def fault_of(fields: object) -> str | None:
     elif not (isinstance(fields["prompt"], str) and fields["prompt"].strip()):
         return '"prompt" must be text, and not empty.'
     return None
+
+
+def with_pictures_found(fields: dict[str, Any], folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """The line as messages if it has pictures, and their digests: one that has changed is a new prompt."""
+
+    def found(source: object) -> sources.Source:
+        if not isinstance(source, str) or "\0" in source:
+            raise MobileLLMError('"image" must be a path or a data: URL, and "images" a list of those.')
+        return source if "://" in source or source[:5].lower() == "data:" else folder / os.path.expanduser(source)
+
+    def resolved(part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] != "image_url":
+            return part
+        given = part["image_url"] if isinstance(part["image_url"], dict) else {"url": part["image_url"]}
+        return part | {"image_url": given | {"url": found(given["url"])}}
+
+    values = (fields[key] for key in ("image", "images") if fields.get(key))
+    named = [found(each) for value in values for each in (value if isinstance(value, list) else [value])]
+    if fields.get("messages") is None:
+        messages = [{"role": "user", "content": sources.with_pictures(fields["prompt"], named)}]
+    elif named:
+        raise MobileLLMError('"image" goes with "prompt". In "messages", write an image_url part.')
+    else:
+        messages = [
+            each | {"content": list(map(resolved, each["content"]))} if isinstance(each.get("content"), list) else each
+            for each in fields["messages"]
+        ]
+    digests = [hashlib.sha256(sources.read(source, name)).hexdigest() for source, _, name in pictures_of(messages)]
+    return fields | {"messages": messages} if digests else fields, digests
 
 
 @functools.lru_cache(1024)
@@ -131,7 +173,9 @@ def start_reply(llm: "LLM", fields: Mapping[str, Any], settings: Settings) -> tu
         raise MobileLLMError("A reply under a schema cannot call tools. Leave out one of them.")
     if settings.raw:
         if fields.get("messages") or options.keys() & {"system", "think", "tools"}:
-            raise MobileLLMError("--raw uses no chat template, so it takes no messages, system, think or tools.")
+            raise MobileLLMError(
+                "--raw uses no chat template, so it takes no messages, pictures, system, think or tools."
+            )
         return llm.generate(fields["prompt"], **options), is_json
     messages = fields.get("messages") or [{"role": "user", "content": fields["prompt"]}]
     system = options.pop("system", None)
@@ -162,7 +206,7 @@ def answer(
         if waiting and len(running) < MOST_SEQUENCES:
             prompt = waiting.popleft()
             try:
-                reply, is_json = start_reply(llm, prompt.fields, settings)
+                reply, is_json = start_reply(llm, prompt.request, settings)
             except MobileLLMError as error:
                 llm.notify(f"Line {prompt.line} is not answered: {error}")
                 yield prompt

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mobile_llm.apps import prompt_history
+from mobile_llm.apps import chat_pictures, prompt_history
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.storage import data_dir, replacing
 
@@ -153,16 +153,17 @@ def unsave(chat: Chat) -> None:
 
 
 def delete(chat_id: str) -> None:
-    """Remove a chat and every copy of its text: in the prompt's history, the model's state, uploads and drafts."""
+    """Remove a chat and every copy of its text: in the prompt's history, the model's state, attachments and drafts."""
     from mobile_llm.apps.documents import consultation
     from mobile_llm.engine import saved
 
-    path, typed = path_of(chat_id), set()
+    path, typed, pictures = path_of(chat_id), set(), set()
     with locked():
         with contextlib.suppress(MobileLLMError):
             chat = load(chat_id)
             messages = all_messages(chat.messages)
             typed = {f"\n\n{each['content']}" for each in messages if each["role"] != "assistant"}
+            pictures = {name for each in all_messages(chat.messages) for name in each.get(chat_pictures.KEY, [])}
             consultation.remove_uploads(consultation.searched_in(chat))
 
         def is_ours(entry: prompt_history.Entry) -> bool:
@@ -173,7 +174,8 @@ def delete(chat_id: str) -> None:
 
         path.unlink(missing_ok=True)
         saved.remove(chat_id)
-        for directory in (data_dir(), folder(), saved.path_of(chat_id).parent):
+        chat_pictures.remove_unlisted(pictures, folder())
+        for directory in (data_dir(), folder(), chat_pictures.folder(), saved.path_of(chat_id).parent):
             for leftover in directory.glob(".*.tmp"):
                 leftover.unlink(missing_ok=True)
         prompt_history.remove(is_ours)  # last, since it needs room on the disk
@@ -233,6 +235,7 @@ def are_messages(messages: object) -> bool:
         and each.get("role") in ROLES
         and isinstance(each.get("content"), str)
         and isinstance(each.get("reasoning_content", ""), str)
+        and chat_pictures.are_names(each.get(chat_pictures.KEY, []))
         and isinstance(branches := each.get("alternatives", []), list)
         and all(map(are_messages, branches))
         for each in messages

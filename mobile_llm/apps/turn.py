@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mobile_llm.apps import chat_pictures
 from mobile_llm.apps.chats import Message
 
 CHECKPOINT_SECONDS = 2.0  # between saves of a reply under way: what a kill can take of it
@@ -14,14 +15,22 @@ def last_question(messages: Sequence[Message]) -> int:
 
 
 class Turn:
-    """A new question after `messages`, or with `replace` one in place of the last. The same text again is a retry."""
+    """A new question after `messages`, or with `replace` one in place of the last. The same text again is a retry.
 
-    def __init__(self, messages: list[Message], question: str, *, replace: bool = False) -> None:
+    `pictures` are stored ones. A question that replaces another has that one's too.
+    """
+
+    def __init__(
+        self, messages: list[Message], question: str, *, replace: bool = False, pictures: Sequence[str] = ()
+    ) -> None:
         at = last_question(messages) if replace else len(messages)
         self.before, self.question = messages, question
-        self.is_retry = at < len(messages) and messages[at]["content"] == question
+        earlier = messages[at].get(chat_pictures.KEY, []) if at < len(messages) else []
+        names = [*earlier, *(name for name in pictures if name not in earlier)]
+        self.is_retry = at < len(messages) and messages[at]["content"] == question and names == earlier
         self.start = at + self.is_retry  # of the messages that this turn replaces
-        self.asked: list[Message] = [] if self.is_retry else [{"role": "user", "content": question}]
+        message: Message = {"role": "user", "content": question, **({chat_pictures.KEY: names} if names else {})}
+        self.asked = [] if self.is_retry else [message]
         self.prompt = [*messages[: self.start], *self.asked]
         self.sources: list[str] = []  # of the passages that the reply is given
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 @click.argument("model", required=False)
 @click.option("--resume", "-r", is_flag=True, help="Go on from the latest chat.")
 @click.option("--id", "chat_id", metavar="ID", help="Go on from this chat.")
+@click.option("--file", "-f", "files", metavar="PATH", multiple=True, help="Attach this, as /file does.")
 @options.embedder_option
 @options.conversation_options
 @options.sampling_options
@@ -55,6 +57,8 @@ def command(ctx: click.Context, model: str | None, resume: bool, chat_id: str | 
             talk.resume(saved, settings)
             if options.on_command_line(ctx, "system"):
                 talk.set_system(flags["system"])
+        for path in flags["files"]:
+            slash.attach(talk, Path(path))
         return at_terminal(talk, editor) if editor else from_pipe(talk)
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from mobile_llm.apps import chats
+from mobile_llm.apps import chat_pictures, chats
 from mobile_llm.apps.attachments import Attachments, Problems
 from mobile_llm.apps.documents import consultation
 from mobile_llm.apps.documents.library import Library
@@ -34,7 +34,9 @@ def lasting_name(model: str) -> str:
 
 class Conversation:
     def __init__(self, model: str, flags: Mapping[str, Any], settings: dict[str, Any], ending: Termination) -> None:
-        self.flags, self.ending = flags, ending
+        if mmproj := settings.get("mmproj", flags.get("mmproj")):  # it belongs to this model, and to no later one
+            settings["mmproj"] = lasting_name(mmproj)
+        self.flags, self.ending = {**flags, "mmproj": None}, ending
         self.view = ReplyView(markdown=True)
         self.llm = self.open_llm(model, settings)
         self.chat = chats.Chat(lasting_name(model), settings=settings)
@@ -96,6 +98,7 @@ class Conversation:
             for message in last_turn:
                 text = message["content"]
                 text = text if len(text) <= RECAP_CHARACTERS else text[:RECAP_CHARACTERS] + "…"
+                text = "[picture] " * len(message.get(chat_pictures.KEY, [])) + text
                 self.view.feed(f"> {text}" if message["role"] == "user" else text)
                 self.view.end()
         if len(last_turn) == 1:
@@ -129,13 +132,21 @@ class Conversation:
             replace = self.refused.start < len(self.chat.messages)
         text, searched = self.attachments.compose(self.llm, question, self.system, self.sampling.get("max_tokens"))
         consultation.search_in(self.chat, [*consultation.searched_in(self.chat), *searched])
-        turn = Turn(self.chat.messages, text, replace=replace)
+        pictures = self.attachments.pictures
+        turn = Turn(self.chat.messages, text, replace=replace, pictures=chat_pictures.store(pictures))
         self.attachments = Attachments(self.attachments.problems)
         self.refused, self.chat.messages = None, turn.transcript()
         if terminal.is_interactive():
             self.chat.draft = ""
         self.save_if_possible()
-        reply = self.start_reply(turn, question if search else None)
+        try:
+            reply = self.start_reply(turn, question if search else None)
+        except MobileLLMError as refusal:
+            if not pictures:
+                raise
+            self.attachments.pictures = pictures
+            chat_pictures.remove_unlisted(map(chat_pictures.name_of, pictures), chats.folder())
+            raise MobileLLMError(f"{refusal}\nThe picture stays attached; `/file -` drops it.") from None
         with ctrl_c_cancels(reply), self.ending.deferred(reply.cancel):
             try:
                 self.stream(turn, reply)
@@ -159,7 +170,7 @@ class Conversation:
         think = options.given({**self.flags, **self.chat.settings}, ["think"])
         try:
             messages = turn.prompt if search_for is None else self.with_passages(turn, search_for)
-            return self.llm.chat(messages, drop_old_turns=True, **self.sampling, **think)
+            return self.llm.chat(chat_pictures.shown(messages), drop_old_turns=True, **self.sampling, **think)
         except MobileLLMError:
             self.chat.messages, self.refused = turn.before, turn
             if terminal.is_interactive():

@@ -35,8 +35,16 @@ class Material:
             self.text = "\n\n".join(filter(None, [self.piped, self.question]))
         if flags["summarise"] and not (self.attachments.documents or self.piped):
             raise click.UsageError("There is nothing to summarise. Name a --file, or pipe text in.")
-        if not (self.text.strip() or self.attachments.documents):
+        if not (self.text.strip() or self.attachments.documents or self.attachments.pictures):
             raise click.UsageError("There is no prompt. Give one, name a --file, or pipe text in.")
+
+    def request(self, prompt: str) -> dict[str, Any]:
+        """As a line of a batch."""
+        from mobile_llm.images.sources import with_pictures
+
+        if pictures := [picture.data for picture in self.attachments.pictures]:
+            return {"messages": [{"role": "user", "content": with_pictures(prompt, pictures)}]}
+        return {"prompt": prompt}
 
     def prompt(self, llm: "LLM", chosen: Mapping[str, Any], notify: Callable[[str], None]) -> tuple[str, list[str]]:
         """The user's message, and the sources of its passages. `chosen` are the reply's options."""

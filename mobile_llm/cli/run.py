@@ -48,7 +48,9 @@ def one_path(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]
 
 @click.command(cls=Run)
 @click.argument("words", nargs=-1, metavar="[MODEL] [PROMPT]...")
-@click.option("--file", "-f", "files", type=PATH, multiple=True, help="Read files or folders before the prompt.")
+@click.option(
+    "--file", "-f", "files", type=PATH, multiple=True, help="Read files, folders or pictures before the prompt."
+)
 @click.option("--summarise", "--summarize", is_flag=True, help="Summarise the files and piped input, of any length.")
 @options.embedder_option
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
@@ -132,7 +134,7 @@ def answer(model: str, material: Material, settings: "Settings", flags: Mapping[
     view = ReplyView(markdown=not flags["raw"] and not flags["schema"])
     with wake_lock(flags["wake_lock"], terminal.notify), options.open_llm(model, flags, view.note) as llm:
         prompt, sources = material.prompt(llm, settings.options, view.note)
-        reply, _ = batch.start_reply(llm, {"prompt": prompt}, settings)
+        reply, _ = batch.start_reply(llm, material.request(prompt), settings)
         if flags["as_json"]:
             reply.read()
             terminal.echo_json({"model": llm.name} | batch.outcome(reply) | ({"sources": sources} if sources else {}))
@@ -154,7 +156,7 @@ def answer_batch(model: str, settings: "Settings", flags: Mapping[str, Any]) -> 
     from mobile_llm.engine import supported
 
     source, output = flags["prompts"], flags["output"]
-    prompts = batch.parse_prompts(plain_text.read_text(source, plain_text.MAX_CORPUS_BYTES), str(source))
+    prompts = batch.parse_prompts(plain_text.read_text(source, plain_text.MAX_CORPUS_BYTES), str(source), source.parent)
     if output.exists() and output.samefile(source):
         raise MobileLLMError(f"{output} is the file of prompts. Name another --output.")
     path = supported.fetch(model, terminal.progress)

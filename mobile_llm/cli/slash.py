@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mobile_llm.apps import chats, turn
+from mobile_llm.apps import chat_pictures, chats, turn
 from mobile_llm.apps.attachments import Attachments, free_tokens
 from mobile_llm.apps.documents import consultation
 from mobile_llm.cli import model_menu, terminal
 from mobile_llm.cli.conversation import Conversation, decode_rate
 from mobile_llm.cli.rows import screen_width
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.images import camera
+from mobile_llm.images.picture import Picture
 from mobile_llm.storage import replacing
 
 COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts is..." is a message
@@ -72,8 +74,13 @@ def file(talk: Conversation, argument: str) -> None:
         raise MobileLLMError("Name a file or a folder: /file PATH")
     if argument == "-":
         return detach(talk)
+    attach(talk, path_in(argument))
+
+
+def attach(talk: Conversation, path: Path) -> None:
     attachments, room = talk.attachments, free_tokens(talk.llm, "", talk.system, talk.sampling.get("max_tokens"))
-    document = attachments.add(path_in(argument))
+    if isinstance(document := attachments.add(path), Picture):
+        return announce(talk, document)
     try:
         if (count := document.tokens(talk.llm, room)) <= room:
             note = f"{document.path.name} ({count} tokens) goes with your next message."
@@ -83,12 +90,26 @@ def file(talk: Conversation, argument: str) -> None:
                 f"{document.path.name} ({count:,} passages) does not fit the context, so each question will search it."
             )
         else:
-            raise MobileLLMError(f"{argument} has {count} tokens, and {room} are free. Save it as a file first.")
+            raise MobileLLMError(f"{path} has {count} tokens, and {room} are free. Save it as a file first.")
     except BaseException:
         attachments.documents.remove(document)
         raise
     attachments.problems.end_batch()
     talk.view.note(note)
+
+
+def photo(talk: Conversation, argument: str) -> None:
+    talk.llm.vision.open()
+    announce(talk, talk.attachments.add_picture(camera.take_photo(), "The photo"))
+
+
+def announce(talk: Conversation, picture: Picture) -> None:
+    """It stays attached even if the model cannot see it: one from the share sheet could not be named again."""
+    talk.view.note(f"{picture.name} ({picture.size[0]} x {picture.size[1]}) goes with your next message.")
+    try:
+        talk.llm.vision.open()
+    except MobileLLMError as refusal:
+        talk.view.note(f"{refusal}\n/model NAME switches, and `/file -` drops the picture.", style="")
 
 
 def detach(talk: Conversation) -> None:
@@ -114,6 +135,7 @@ def summarise(talk: Conversation, argument: str) -> None:
         searched = chosen.compose(talk.llm, "").searched
         consultation.search_in(talk.chat, [*consultation.searched_in(talk.chat), *searched])
     talk.attachments = Attachments(pending.problems)
+    talk.attachments.pictures = chosen.pictures
     try:
         talk.ask(prompt, search=False)
     finally:
@@ -123,7 +145,7 @@ def summarise(talk: Conversation, argument: str) -> None:
 
 def model(talk: Conversation, argument: str) -> None:
     if argument:
-        talk.switch_model(argument, talk.chat.settings)
+        talk.switch_model(argument, {name: each for name, each in talk.chat.settings.items() if name != "mmproj"})
     else:
         model_menu.show(model_menu.choices(), numbered=False)
     talk.view.note(f"Model: {talk.llm.name}")
@@ -138,10 +160,16 @@ def save(talk: Conversation, argument: str) -> None:
     path = path_in(argument)
     if os.path.lexists(path):
         raise MobileLLMError(f"{path} exists. Choose another name.")
-    text = "\n".join(f"## {each['role'].title()}\n\n{each['content']}\n" for each in talk.chat.messages)
+    text = "\n".join(f"## {each['role'].title()}\n\n{links(each)}{each['content']}\n" for each in talk.chat.messages)
     with replacing(path) as copy:
         copy.write(chats.encode(talk.chat) if path.suffix.lower() == ".json" else terminal.clean(text).encode())
     talk.view.note(f"Wrote {path}")
+
+
+def links(message: chats.Message) -> str:
+    return "".join(
+        f"![]({(chat_pictures.folder() / name).as_uri()})\n\n" for name in message.get(chat_pictures.KEY, [])
+    )
 
 
 def list_or_open(talk: Conversation, argument: str) -> None:
@@ -200,6 +228,7 @@ COMMANDS: dict[str, tuple[str, str, Callable[[Conversation, str], None]]] = {
     "edit": ("[TEXT]", "change your last message", edit),
     "system": ("[TEXT]", "show, set or clear (-)", system),
     "file": ("PATH", "attach a file or folder; - detaches", file),
+    "photo": ("", "attach a photo from the camera", photo),
     "summarise": ("[PATH]", "summarise a long document", summarise),
     "model": ("[NAME]", "list or switch models", model),
     "save": ("[PATH]", "copy to .md or .json", save),

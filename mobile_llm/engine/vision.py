@@ -40,7 +40,8 @@ class Vision:
     def __init__(
         self, model: models.Model, path: Path, mmproj: str | os.PathLike[str] | None, detail: Detail, progress: Progress
     ) -> None:
-        self._model, self._model_path, self._mmproj, self.detail, self._progress = model, path, mmproj, detail, progress
+        self._model, self._model_path, self.detail, self._progress = model, path, detail, progress
+        self.mmproj = None if mmproj is None else Path(mmproj).expanduser()  # as the user gave it
         attentions = [op for op in model.graph.ops if isinstance(op, ops.Attention)]
         self._bidirectional = any(op.bidirectional_pictures for op in attentions)
         self._axes = any(op.rope and op.rope.axes for op in attentions)
@@ -142,8 +143,8 @@ class Vision:
             self._opened[0].close()
 
     def _path(self) -> Path:
-        if self._mmproj is not None:
-            return Path(self._mmproj).expanduser()
+        if self.mmproj:
+            return self.mmproj
         if self._model.pictures and (found := companions.fetch(self._model_path, companions.MMPROJ, self._progress)):
             return found
         raise MobileLLMError(

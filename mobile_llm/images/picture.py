@@ -52,6 +52,13 @@ class Picture:
         """Refuses a damaged file now, by decoding it at the least size."""
         self._decode(0)
 
+    def thumbnail(self, side: int) -> bytes:
+        """A JPEG that fits a square of that side."""
+        image, file = self._decode(side / max(self.size)), io.BytesIO()
+        image.thumbnail((side, side))
+        image.save(file, "JPEG", quality=85)
+        return file.getvalue()
+
     def tiles(self, wanted: Sequence[tuple[Box, Tile]], filter: Filter) -> list[Pixels]:
         """Each is a tile of a part of the upright picture."""
         from PIL.Image import Resampling

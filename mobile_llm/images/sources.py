@@ -2,19 +2,31 @@
 
 import base64
 import binascii
+import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mobile_llm.errors import MobileLLMError
-from mobile_llm.images.formats import FORMATS, MOST_BYTES, Format, format_of
+from mobile_llm.images.formats import FORMATS, HEAD_BYTES, MOST_BYTES, Format, format_of
 
 Source = str | bytes | os.PathLike[str]
 
 
-def picture_part(source: Source) -> dict[str, Any]:
-    """A part of a message's content, in OpenAI's shape."""
-    return {"type": "image_url", "image_url": {"url": source}}
+def with_pictures(text: str, pictures: Sequence[Source]) -> str | list[dict[str, Any]]:
+    """A message's content in OpenAI's shape. The pictures come first, as they did when models were trained."""
+    parts = [{"type": "image_url", "image_url": {"url": source}} for source in pictures]
+    return [*parts, {"type": "text", "text": text}] if parts else text
+
+
+def is_picture(path: Path) -> bool:
+    """A pipe is not looked into, since it can be read only once."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return format_of(file.read(HEAD_BYTES)) is not None
+    return False
 
 
 def data_url(data: bytes) -> str:

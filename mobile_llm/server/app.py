@@ -16,7 +16,7 @@ from mobile_llm.apps.documents.library import Library
 from mobile_llm.apps.parameters import check_model, model_names
 from mobile_llm.engine.llm import LLM
 from mobile_llm.server import openai
-from mobile_llm.server.body import read_object
+from mobile_llm.server.body import MAX_BYTES_WITH_PICTURES, read_object
 from mobile_llm.server.chat_routes import ChatRoutes
 from mobile_llm.server.embedding_routes import EmbeddingRoutes
 from mobile_llm.server.failures import Failure, json_response
@@ -48,7 +48,8 @@ class App:
         await self.router({**scope, "app": self}, receive, send)
 
     async def accept(self, endpoint: Endpoint, http: Request) -> Response:
-        read = await run_in_threadpool(endpoint.read, await read_object(http), self.names)  # it compiles the schemas
+        body = await read_object(http, MAX_BYTES_WITH_PICTURES)
+        read = await run_in_threadpool(endpoint.read, body, self.names)  # it compiles the schemas
         request = read.with_defaults(self.defaults)
         await self.check_device()
         jobs = [Job(partial(complete, self.llm, request.choice(index))) for index in range(request.choices)]

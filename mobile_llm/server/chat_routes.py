@@ -17,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from mobile_llm.apps import chats
+from mobile_llm.apps import chat_pictures, chats
 from mobile_llm.apps.attachments import Attachments, Problems
 from mobile_llm.apps.documents import consultation
 from mobile_llm.apps.documents.library import Library
@@ -27,6 +27,8 @@ from mobile_llm.engine.llm import DEFAULT_CONTEXT, LLM
 from mobile_llm.engine.options import RULES, SWITCH
 from mobile_llm.engine.reply import Reply
 from mobile_llm.errors import MobileLLMError
+from mobile_llm.images import sources
+from mobile_llm.images.picture import Picture
 from mobile_llm.runtime.runner import no_progress
 from mobile_llm.server import page_files
 from mobile_llm.server.body import read_object
@@ -41,6 +43,7 @@ PAGE = {  # these hold no secret, and need no key
     **{f"/{name}": (name, "text/javascript") for name in SCRIPTS},
 }
 CHATS_LISTED = 30
+THUMBNAIL_PIXELS = 640
 EVENTS = "application/x-ndjson"
 
 
@@ -68,6 +71,7 @@ class ChatRoutes:
             Route("/chats/{id}", self.show_chat),
             Route("/chats/{id}", self.delete_chat, methods=["DELETE"]),
             Route("/chats/{id}/stop", self.stop_reply, methods=["POST"]),
+            Route("/pictures/{name}", show_picture),
             *(Route(path, page_file) for path in PAGE),
         ]
 
@@ -135,7 +139,9 @@ class ChatRoutes:
         with page_files.uploaded(files, kept) as paths:
             attachments.add_all(paths)
             text, searched = attachments.compose(self.llm, question, system, limit)
-            turn, roots = Turn(chat.messages, text, replace=retry), [*consultation.searched_in(chat), *searched]
+            names = chat_pictures.store(attachments.pictures)
+            turn = Turn(chat.messages, text, replace=retry, pictures=names)
+            roots = [*consultation.searched_in(chat), *searched]
             reading = consultation.consult(
                 self.library,
                 self.llm,
@@ -146,7 +152,11 @@ class ChatRoutes:
                 question=question,
                 max_tokens=limit,
             )
-            reply = self.llm.chat(reading.messages, **options)
+            try:
+                reply = self.llm.chat(chat_pictures.shown(reading.messages), **options)
+            except MobileLLMError:
+                chat_pictures.remove_unlisted(names, chats.folder())
+                raise
             kept += searched
         consultation.search_in(chat, roots)
         turn.sources = reading.sources
@@ -158,6 +168,8 @@ class ChatRoutes:
             settings["context"] = self.llm.context
         if self.llm.kv != "f16":
             settings["kv"] = self.llm.kv
+        if self.llm.vision.mmproj:
+            settings["mmproj"] = os.path.abspath(self.llm.vision.mmproj)
         messages = [{"role": "system", "content": self.system}] if self.system else []
         return chats.Chat(self.model, messages, settings=settings)
 
@@ -198,6 +210,14 @@ def streamed(turn: PageTurn, request: Request) -> Response:
             yield json.dumps(event) + "\n"
 
     return StreamingResponse(lines(), media_type=EVENTS)
+
+
+def show_picture(request: Request) -> Response:
+    """As a data: URL, since an <img> could not send the key."""
+    if not chat_pictures.NAME.fullmatch(name := request.path_params["name"]):
+        raise Failure(404, "There is no such picture. Open the chat again.")
+    picture = Picture(sources.read(chat_pictures.folder() / name, name))
+    return json_response({"url": sources.data_url(picture.thumbnail(THUMBNAIL_PIXELS))})
 
 
 async def page_file(request: Request) -> Response:

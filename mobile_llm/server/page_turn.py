@@ -15,7 +15,7 @@ from mobile_llm.server.streaming import GATHER_SECONDS
 
 Event = dict[str, Any]
 UNWATCHED_SECONDS = 10.0  # after which a reply that no page follows is stopped, for the battery's sake
-SHOWN_KEYS = ("role", "content", "reasoning_content", "finish_reason", "sources")
+SHOWN_KEYS = ("role", "content", "reasoning_content", "finish_reason", "sources", "pictures")
 
 
 def chat_event(chat_id: str, messages: list[chats.Message], writing: bool = False, unsaved: str | None = None) -> Event:
@@ -93,12 +93,15 @@ class PageTurn:
         try:
             text = thinking = ""
             told: Event = {}
+            tiles = 0, 0
             while self.writing:
                 if await has_left():
                     return
                 if not told or told["chat"]["unsaved"] != self.unsaved:
                     told = chat_event(self.first_id, self.turn.prompt, True, self.unsaved)
                     yield told
+                if tiles != self.reply.tiles:
+                    yield {"tiles": (tiles := self.reply.tiles)}
                 sent = len(text), len(thinking)
                 text, thinking = self.message["content"], self.message.get("reasoning_content", "")
                 if sent != (len(text), len(thinking)):

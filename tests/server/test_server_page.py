@@ -7,11 +7,13 @@ import threading
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from support.pictures import drawn, opened
 from support.programs import need
-from support.serving import HI, KEY, scripted
+from support.serving import HI, KEY, scripted, serving
 from support.stand_in_sensors import Scripted, eventually
 
 from mobile_llm.apps import chats
+from mobile_llm.engine.vision import Vision
 from mobile_llm.power.readings import Readings
 from mobile_llm.power.sensors import Sensors
 from mobile_llm.storage import data_dir
@@ -342,3 +344,27 @@ def test_dark_mode_follows_the_system_and_can_be_switched(page):
     page.find("#theme").click()
     page.driver.refresh()
     assert eventually(is_dark)
+
+
+def test_a_photo_is_sent_followed_by_a_bar_and_there_after_a_reload(driver, tmp_path, monkeypatch):
+    def is_shown():
+        return driver.execute_script("return document.querySelector('.user img')?.naturalWidth") == 128
+
+    gate, encode = threading.Semaphore(1), Vision.encode
+    monkeypatch.setattr(Vision, "encode", lambda *given: gate.acquire(timeout=60) and encode(*given))
+    drawn((128, 64)).save(tmp_path / "IMG.JPG")
+    with serving(opened("idefics3", detail="auto"), max_tokens=4) as served:
+        page = Page(driver, served)
+        page.open(served.server.link)
+        assert eventually(lambda: page.texts("#model") == ["idefics3"])
+        assert page.find("#camera").get_attribute("capture") == "environment"
+        page.find("#camera").send_keys(str(tmp_path / "IMG.JPG"))
+        page.send("What is it?")
+        bar = page.find("#looking progress")
+        assert eventually(lambda: bar.is_displayed() and (bar.get_property("value"), bar.get_property("max")) == (1, 3))
+        gate.release(2)
+        page.wait_for_reply()
+        assert not bar.is_displayed()
+        driver.refresh()
+        assert eventually(is_shown)
+        driver.get("about:blank")

@@ -115,7 +115,7 @@ def test_half_a_surrogate_pair_in_a_prompt_is_no_crash(served):
 
 
 def test_an_announced_large_body_is_refused_before_it_comes(served):
-    with served.raw(missing=body.MAX_BYTES, user="x" * body.MAX_BYTES) as connection:
+    with served.raw(missing=(size := body.MAX_BYTES_WITH_PICTURES), user="x" * size) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 

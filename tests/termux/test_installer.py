@@ -64,12 +64,22 @@ def test_a_fresh_termux_gets_packages_then_pyopencl_then_the_package(termux):
     done = termux.run()
     assert (done.returncode, done.stderr) == (0, "")
     assert "failed" not in done.stdout and done.stdout.endswith("mobile-llm chat\n")
-    order = "pkg upgrade.*python-numpy python-psutil clang.*ocl-icd.*nanobind.*--no-build-isolation.*my checkout\n"
+    order = "pkg upgrade.*python-numpy python-pillow python-psutil clang.*ocl-icd.*nanobind.*--no-build-isolation.*my checkout\n"
     assert re.search(order, "\n".join(termux.calls), re.DOTALL)
     assert "-lpython3.14" in (termux.home / "pyopencl").read_text()
     shortcut = termux.home / ".shortcuts/mobile-llm"
     assert not shortcut.is_symlink()
     assert shortcut.stat().st_mode & 0o777 == shortcut.parent.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_shared_file_reaches_the_chat_and_the_users_own_hook_stays(termux):
+    termux.run()
+    hook = termux.home / "bin/termux-file-editor"
+    assert termux.run(hook, "/shared/my $(photo).jpg").returncode == 0
+    assert termux.calls == ["mobile-llm chat --file /shared/my $(photo).jpg"]
+    hook.write_text("mine")
+    termux.run()
+    assert hook.read_text() == "mine"
 
 
 def test_a_second_run_builds_nothing_and_keeps_an_edited_shortcut(termux):

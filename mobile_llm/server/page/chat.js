@@ -69,8 +69,20 @@ async function showHealth() {
   $("status").replaceChildren(...parts.map((part) => element("span", {}, [part])));
 }
 
+function pictureView(name) {
+  const view = element("img", { alt: "Picture" });
+  call("GET", `pictures/${name}`).then(({ url }) => (view.src = url), report);
+  return view;
+}
+
+function showTiles(done, total) {
+  $("looking").hidden = done === total;
+  Object.assign($("looking").lastElementChild, { max: total || 1, value: done });
+}
+
 function messageView(message) {
-  if (message.role !== "assistant") return element("article", { className: message.role }, [message.content]);
+  const pictures = (message.pictures ?? []).map(pictureView);
+  if (message.role !== "assistant") return element("article", { className: message.role }, [...pictures, message.content]);
   const copy = button("copy", ["Copy"], async () => {
     await navigator.clipboard.writeText(message.content);
     copy.textContent = "Copied";
@@ -121,6 +133,7 @@ function show(next) {
     list.append(...messages.slice(same).map(messageView));
     list.lastChild?.classList.toggle("writing", chat.writing);
   });
+  if (!chat.writing) showTiles(0, 0);
   $("send").hidden = chat.writing;
   $("stop").hidden = !chat.writing;
   say(chat.unsaved ? `${chat.unsaved} The server keeps trying while it runs.` : "", "unsaved");
@@ -148,6 +161,7 @@ async function watch(method, path, body, accepted) {
         reply.content += event.text ?? "";
         reply.reasoning_content += event.thinking ?? "";
         if (event.notice) say(event.notice);
+        if (event.tiles) showTiles(...event.tiles);
         if (!event.chat) continue;
         show(event.chat);
         accepted?.();
@@ -246,9 +260,10 @@ $("composer").onsubmit = guarded(async (event) => {
   });
 });
 $("attach").onclick = () => $("picker").click();
-$("picker").onchange = guarded(() => {
-  const picked = [...$("picker").files];
-  $("picker").value = "";
+$("photo").onclick = () => $("camera").click();
+$("picker").onchange = $("camera").onchange = guarded(({ target }) => {
+  const picked = [...target.files];
+  target.value = "";
   addFiles(picked);
 });
 $("draft").oninput = guarded(keepDraft);
