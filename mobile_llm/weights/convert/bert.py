@@ -25,7 +25,7 @@ SPECIAL = {
     "padding": ("pad_token", "[PAD]"),
     "mask": ("mask_token", "[MASK]"),
 }
-UNUSED_TENSORS = ("embeddings.position_ids", "pooler.", "cls.")  # the heads that BERT was pretrained with
+UNUSED_TENSORS = ("pooler.", "cls.")  # the heads that BERT was pretrained with
 
 
 class Bert(Conversion):

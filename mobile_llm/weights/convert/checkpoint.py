@@ -82,7 +82,7 @@ def read_safetensors(file: OpenFile) -> dict[str, Tensor]:
         if start > min(file.size, MAX_DESCRIPTION_BYTES):
             raise ValueError("it does not begin with a whole safetensors header")
         for name, info in json.loads(file.read(8, start - 8)).items():
-            if name == "__metadata__":
+            if name == "__metadata__" or name.endswith(".position_ids"):  # BERT's, which only count
                 continue
             if info["dtype"] not in DTYPES:
                 raise unconvertible(f"the tensor {name[:80]!r} is {info['dtype'][:20]!r}, not F32, F16 or BF16")
