@@ -19,7 +19,16 @@ CHUNK = 256
 FLOATS, INT8 = 1e-3, 0.025
 ALL_PATHS = on_paths(
     "native",
-    slow=["native:avx2", "native:avx-vnni", "native:portable", "arm:i8mm", "arm:dotprod", "arm:neon", "generic"],
+    slow=[
+        "native:avx2",
+        "native:avx-vnni",
+        "native:portable",
+        "arm:i8mm",
+        "arm:dotprod",
+        "arm:neon",
+        "generic",
+        "baseline",
+    ],
 )
 
 

@@ -87,17 +87,17 @@ def test_faults_that_need_rare_inputs_are_caught():
 
 
 def test_attention_is_tried_across_a_kv_split():
-    config = faulty(attention_join="if (position / split_size && splits > 1) out[0] += 0.05f;")
+    config = faulty(attention_merge="if (position >= 256 && splits > 1) out[0] += 0.05f;")
     wrong = wrong_kernels(Target(config, None, 1), graph_of("llama"))
-    assert wrong and all("attention_join" in name for name in wrong)
+    assert wrong and all("attention_merge" in name for name in wrong)
 
 
 def test_a_second_sequence_in_the_batch_is_tried():
     config = faulty(
-        conv="if (group_y) out[0] += 0.05f;", attention_join="if (step[STEP_SEQUENCES] > 1) out[0] += 0.05f;"
+        conv="if (group_y) out[0] += 0.05f;", attention_merge="if (step[STEP_SEQUENCES] > 1) out[0] += 0.05f;"
     )
     wrong = wrong_kernels(Target(config, None, 1), graph_of("lfm2"))
-    assert {name.rpartition(" ")[2] for name in wrong} == {"conv", "attention_join"}
+    assert {name.rpartition(" ")[2] for name in wrong} == {"conv", "attention_merge"}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

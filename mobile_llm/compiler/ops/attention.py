@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from mobile_llm.compiler import attention_launches as launches
-from mobile_llm.compiler.attention_launches import ENDLESS
+from mobile_llm.compiler.attention_launches import ENDLESS, LOG2_E
 from mobile_llm.compiler.batch import SequenceState
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.evaluation import Evaluation
@@ -16,11 +16,10 @@ from mobile_llm.compiler.ops.activations import softcap
 from mobile_llm.compiler.ops.rope import Rope
 from mobile_llm.compiler.ops.rowwise import rms_norm
 from mobile_llm.compiler.pages import pages_for
-from mobile_llm.compiler.program import Buffer, Extent, Groups
+from mobile_llm.compiler.program import Buffer
 from mobile_llm.graph import Floats, KVType, Op, ReferenceKV, Retention, State, node
 from mobile_llm.kernels import attention as kernels
 from mobile_llm.kernels.abi import PAGE
-from mobile_llm.kernels.config import FEW_TOKENS
 
 KEY_BLOCK = 512  # keys that the reference scores at a time
 HALF_MAX = 65504.0
@@ -151,18 +150,9 @@ class Attention(Op):
 
     def lower(self, b: Builder) -> None:
         layer, cache = self._layer(b), self.cache
-        pieces = b.state_buffers(cache, cache.kv_heads, PAGE * layer.heads.position_bytes(b.config))
-        all_pages = [launches.Pages(buffer, b.page_table(cache), count, first) for buffer, first, count in pieces]
-        if not b.prefill or b.config.in_groups:
-            self._lower_decode(b, layer, all_pages)
-            return
-        forms = launches.result_forms(b, self, layer.heads)
-        result = b.result(self, forms)
-        for pages in all_pages:
-            if self.writes_state:
-                launches.store(b, layer, pages)
-                b.remember()
-            launches.prefill(b, layer, pages, self._packed_pages(b, layer.heads, pages), forms, result)
+        buffers = b.state_buffers(cache, cache.kv_heads, PAGE * layer.heads.position_bytes(b.config))
+        pieces = [launches.Pages(buffer, b.page_table(cache), count, first) for buffer, first, count in buffers]
+        launches.lower(b, layer, pieces, lambda page_bytes: self._packed_room(b, page_bytes))
 
     def _layer(self, b: Builder) -> launches.Layer:
         cache, rope = self.cache, self.rope
@@ -180,56 +170,24 @@ class Attention(Op):
         )
         period = self.temperature_period if self.temperature else ENDLESS
         periods = np.arange(b.context // period + 1)
-        scales = b.constant(b.once((self.scale, self.temperature, period), lambda: self._query_scales(periods)))
+        scales = b.once((self.scale, self.temperature, period), lambda: self._query_scales(periods) * LOG2_E)
         return launches.Layer(
+            self,
             heads,
-            [*b.floats(self.q), b.constant(self.q_norm), scales, period, float(self.softcap)],
+            [*b.floats(self.q), b.constant(self.q_norm), b.constant(scales), period, self.softcap * LOG2_E],
             [*b.floats(self.k), *b.floats(self.v), b.constant(self.k_norm), b.constant(self.v_norm)],
             [b.constant(b.once(rope, lambda: rope.table(b.context)) if rope else None), 0, 0, float(self.eps)],
             behind=(cache.window or ENDLESS) - 1,
             ahead=ENDLESS if self.bidirectional_pictures else 0,
+            stores=self.writes_state,
         )
 
-    def _packed_pages(self, b: Builder, heads: kernels.Heads, pages: launches.Pages) -> Buffer | None:
-        """Room for an int8 copy of these pages. It grows with the cache of the graph that fills them."""
-        retention, page_bytes = self.cache.retention(b.context), 4 * heads.packed_words(b.config) * pages.kv_heads
+    def _packed_room(self, b: Builder, page_bytes: int) -> Buffer | None:
+        """For an int8 copy of the pages. It grows with the cache of the graph that fills them, so no other has one."""
+        retention = self.cache.retention(b.context)
         fits = pages_for(retention, b.context, b.config.chunk) * page_bytes <= b.max_alloc
         filled_here = any(op.writes_state and op.state is self.cache for op in b.graph.ops)
-        if fits and filled_here and launches.takes_int8(b, self):
-            return b.scratch_pages(retention, page_bytes)
-        return None
-
-    def _lower_decode(self, b: Builder, layer: launches.Layer, all_pages: list[launches.Pages]) -> None:
-        config, heads, step, window = b.config, layer.heads, b.program.step, layer.behind + 1
-        query_heads, shape = self.width // heads.size, kernels.decode_shape(config, heads, b.tokens)
-        split = ENDLESS if b.prefill else b.program.split
-        splits = 1 if b.prefill else min(-(-b.context // split), -(-window // split) + 1)
-        tokens = config.chunk if b.prefill else FEW_TOKENS
-        partial = b.scratch("floats", 4 * tokens * splits * query_heads * heads.partial_floats(config))
-        stores_itself = self.writes_state and b.tokens == 1 and shape.heads == heads.sharing
-
-        def lower_piece(pages: launches.Pages) -> None:
-            def groups(n: Extent) -> Groups:
-                """Each sequence's tokens fill tiles of their own, so each may leave its last one ragged."""
-                tiles = (n.tokens + n.sequences * (shape.tokens - 1)) // shape.tokens
-                return pages.kv_heads * heads.sharing // shape.heads, tiles, min(n.last_split + 1, splits)
-
-            if self.writes_state and not stores_itself:
-                launches.store(b, layer, pages)
-                b.remember()
-            arguments = [step, *layer.queries, *layer.rope, *pages.arguments, *layer.new_kv]
-            arguments += [window, split, splits, query_heads, partial]
-            b.launch(kernels.decode(config, heads, shape, stores=stores_itself), arguments, groups)
-            if stores_itself:
-                b.remember()
-
-        for pages in all_pages:
-            lower_piece(pages)
-        forms = launches.result_forms(b, self, heads)
-        merge, blocks = kernels.merge(config, heads, forms, b.prefill)
-        across = -(-query_heads * -(-heads.size // 32) // blocks)
-        arguments = [step, partial, window, split, splits, query_heads, *b.result(self, forms)]
-        b.launch(merge, arguments, lambda n: (across, n.tokens, 1))
+        return b.scratch_pages(retention, page_bytes) if fits and filled_here else None
 
 
 def _type(kv: ReferenceKV) -> GGMLQuantizationType:

@@ -5,12 +5,13 @@ from functools import cached_property
 import numpy as np
 
 from mobile_llm.compiler import attention_launches as launches
-from mobile_llm.compiler.attention_launches import ENDLESS
+from mobile_llm.compiler.attention_launches import ENDLESS, LOG2_E
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.evaluation import Evaluation
 from mobile_llm.compiler.ops.attention import HALF_MAX
 from mobile_llm.compiler.ops.rope import Rope, rotate
 from mobile_llm.compiler.ops.rowwise import rms_norm
+from mobile_llm.compiler.program import Buffer
 from mobile_llm.graph import Floats, Op, node
 from mobile_llm.kernels import attention as kernels
 from mobile_llm.kernels.abi import PAGE
@@ -86,16 +87,12 @@ class EncoderAttention(Op):
         return mixed.transpose(2, 0, 1, 3).reshape(tokens, -1)
 
     def lower(self, b: Builder) -> None:
+        def packed_room(page_bytes: int) -> Buffer | None:
+            return b.scratch("floats", tokens // PAGE * page_bytes) if b.tokens >= PAGE else None
+
         layer, kv_heads, tokens = self._layer(b), self.k.width // self.head_size, b.buckets[-1]
-        pages = launches.Pages(
-            b.scratch("floats", tokens * kv_heads * layer.heads.position_bytes(b.config)), 0, kv_heads, 0
-        )
-        packed = None
-        if tokens >= PAGE and launches.takes_int8(b, self):
-            packed = b.scratch("floats", tokens // PAGE * kv_heads * 4 * layer.heads.packed_words(b.config))
-        forms = launches.result_forms(b, self, layer.heads)
-        launches.store(b, layer, pages)
-        launches.prefill(b, layer, pages, packed, forms, b.result(self, forms))
+        halves = b.scratch("floats", tokens * kv_heads * layer.heads.position_bytes(b.config))
+        launches.lower(b, layer, [launches.Pages(halves, 0, kv_heads, 0)], packed_room)
 
     def _layer(self, b: Builder) -> launches.Layer:
         rope, pairs, pair_distance = self.rope, 0, 1
@@ -117,8 +114,9 @@ class EncoderAttention(Op):
             k_norm=self.k_norm is not None,
             v_norm=self.v_norm is not None,
         )
-        scale = b.constant(b.once((self.scale,), lambda: np.array([self.scale], np.float32)))
+        scale = b.constant(b.once((self.scale,), lambda: np.array([self.scale * LOG2_E], np.float32)))
         return launches.Layer(
+            self,
             heads,
             [*b.floats(self.q), b.constant(self.q_norm), scale, ENDLESS, 0.0],
             [*b.floats(self.k), *b.floats(self.v), b.constant(self.k_norm), b.constant(self.v_norm)],

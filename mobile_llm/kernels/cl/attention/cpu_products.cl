@@ -1,11 +1,6 @@
 // The innermost loops of attention in prefill on a CPU, for each instruction set, and the quantising that feeds them.
 // Each product takes a run of vectors and 8 scalars for each, and keeps the 8 vectors of sums in registers.
-
-#ifdef VNNI
-#define SIGNED_VECTORS 0
-#else
-#define SIGNED_VECTORS 1
-#endif
+{% import "attention/prefill.cl" as prefill with context %}
 
 
 // sums[j] += vectors[i] * scalars[i * stride + j]
@@ -21,19 +16,7 @@ INLINE void multiply_floats(floats *sums, const floats *vectors, const float *sc
     }
 }
 
-// The two helpers below take one instruction for each register on NEON, where clang would spend two.
-INLINE floats larger(floats a, floats b) {
-#ifdef __aarch64__
-    __typeof__(a.lo) low, high;
-    __asm__("fmax %0.4s, %1.4s, %2.4s" : "=w"(low) : "w"(a.lo), "w"(b.lo));
-    __asm__("fmax %0.4s, %1.4s, %2.4s" : "=w"(high) : "w"(a.hi), "w"(b.hi));
-    return (floats)(low, high);
-#else
-    return max_floats(a, b);
-#endif
-}
-
-// Negative values give 0.
+// Negative values give 0, which NEON does by itself.
 INLINE words to_unsigned(floats x) {
 #ifdef __aarch64__
     uint4 low, high;
@@ -59,7 +42,7 @@ INLINE void transpose(float *to, int to_stride, const float *from, int from_stri
                   *(eight *)(to + (i + 4) * to_stride) = __builtin_shufflevector(a[i], a[i + 4], 4, 5, 6, 7, 12, 13, 14, 15))
 }
 
-#if INT8
+{% if INT8 %}
 
 // Stores two rows of words from column `at` on. smmla wants a column's two words side by side.
 INLINE void store_rows(uint *rows, int width, int at, words first, words second) {
@@ -81,7 +64,7 @@ INLINE words join_weights(const words *r) {
     INSERT(low, r[3].lo, 24); INSERT(high, r[3].hi, 24);
     return (words)(low, high) ^ 0x80808080u;
 #else
-    return join_bytes(r[0], r[1], r[2], r[3], 0u, SIGNED_VECTORS);
+    return {{ prefill.join_bytes(("r[0]", "r[1]", "r[2]", "r[3]"), 0, SIGNED_VECTORS) }};
 #endif
 }
 
@@ -166,16 +149,16 @@ INLINE floats quantize_lanes(uint *rows, int width, int at, const floats *values
     ints bits = 0;  // compared as integers, so that a NaN wins and reaches the scale
     for (int i = 0; i < count; i++) bits = max_ints(bits, as_ints(values[i]) & 0x7FFFFFFF);
     floats peak = as_floats(bits), inverse = peak > 1e-30f ? 127.0f / peak : (floats)0.0f;
-    words total = 0u - count * as_uint(ROUNDER);
+    words total = 0u - count * as_uint({{ prefill.ROUNDER }}), signs = is_signed ? 0x80808080u : 0u;
 #pragma nounroll
     for (int i = 0; i < count; i += 8) {
         words r[8];
-        EACH_OF(j, 8, r[j] = as_words(MAD(values[i + j], inverse, (floats)ROUNDER)); total += r[j])
-        store_rows(rows + i / 4 * width, width, at, join_bytes(r[0], r[1], r[2], r[3], 128u, is_signed),
-                   join_bytes(r[4], r[5], r[6], r[7], 128u, is_signed));
+        EACH_OF(j, 8, r[j] = as_words(MAD(values[i + j], inverse, (floats){{ prefill.ROUNDER }})); total += r[j])
+        store_rows(rows + i / 4 * width, width, at, {{ prefill.join_bytes(("r[0]", "r[1]", "r[2]", "r[3]"), 128, false) }} ^ signs,
+                   {{ prefill.join_bytes(("r[4]", "r[5]", "r[6]", "r[7]"), 128, false) }} ^ signs);
     }
     *sums = as_ints(total);
     return peak * (1.0f / 127.0f);
 }
 
-#endif
+{% endif %}
