@@ -16,6 +16,8 @@ from mobile_llm.selection.request import Choice, Request
 from mobile_llm.selection.selftest import verdicts
 from mobile_llm.selection.targets import PLACEMENT, Target, cpu_targets, group_targets
 
+FIELDS = ("family", "default", "opencl", "changes", "placement", "choice")  # an entry with others is never read
+
 
 def save(request: Request, choice: Choice) -> None:
     """For a day, after which the results behind it are consulted again: some of them expire."""
@@ -74,4 +76,4 @@ def _key(request: Request) -> str:
             opencl = [profile for profile, _ in driver.find_devices()]
     settings = request.device, request.kernels, request.context, request.kv, request.ignore_memory
     machine = opencl, compilers.find_clang(), [core.top_khz for core in processor.usable_cores()]
-    return disk_cache.key_of("choice", budget.shapes_of(request.graph), settings, machine)
+    return disk_cache.key_of("choice", FIELDS, budget.shapes_of(request.graph), settings, machine)
