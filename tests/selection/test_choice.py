@@ -1,12 +1,11 @@
 """The order of paths, what is remembered, and what the user is told, on a mock phone."""
 
 import re
-import time
 from dataclasses import replace
 
 import pytest
 from gguf import GGMLQuantizationType as Type
-from support.mock_phone import ADRENO, LARGE, POCL, SMALL, IdleRunner, MockPhone
+from support.mock_phone import ADRENO, LARGE, POCL, SMALL, IdleRunner, later, phone_fixture
 from support.one_sequence import OneSequence
 
 from mobile_llm import MobileLLMError, disk_cache
@@ -27,15 +26,7 @@ WRONG_DOT = Verdict(Outcome.WRONG, "gave wrong results in matvec_Q4_0", {"norm":
 HUNG = Verdict(Outcome.HUNG, "hung (no answer in 45 s) while being built")
 
 
-@pytest.fixture
-def phone(monkeypatch, tmp_path):
-    yield (phone := MockPhone(monkeypatch, tmp_path / "findings"))
-    phone.close()
-
-
-def later(monkeypatch, seconds):
-    now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now + seconds)
+phone = pytest.fixture(phone_fixture)
 
 
 def test_a_sound_gpu_is_taken_without_a_word_and_checked_once(phone):

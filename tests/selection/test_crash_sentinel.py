@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from support.mock_phone import ADRENO, IdleRunner, MockPhone
+from support.mock_phone import ADRENO, IdleRunner, later, phone_fixture
 from support.stand_in_sensors import eventually
 
 from mobile_llm import disk_cache
@@ -24,15 +24,7 @@ with crash_sentinel.armed(targets.Target(None, Profile())):
 """
 
 
-@pytest.fixture
-def phone(monkeypatch, tmp_path):
-    yield (phone := MockPhone(monkeypatch, tmp_path / "findings"))
-    phone.close()
-
-
-def later(monkeypatch, seconds):
-    now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now + seconds)
+phone = pytest.fixture(phone_fixture)
 
 
 def leave_sentinel(monkeypatch, boot_after=None):

@@ -94,6 +94,7 @@ def test_a_timing_that_a_reply_disturbs_is_thrown_away(phone):
     assert phone.open(LARGE).info.gpu and disturbed
 
 
+@pytest.mark.slow
 def test_a_reply_ends_a_timings_child_and_closing_ends_a_builds():
     background = effort.InBackground(always)
 

@@ -1,5 +1,6 @@
 """A phone whose devices, verdicts and timings are what a test says. Its executables hold no weights and run nothing."""
 
+import time
 from dataclasses import replace
 
 from mobile_llm import disk_cache, models
@@ -34,6 +35,16 @@ ADRENO = Profile(
 POCL = replace(ADRENO, platform="Portable Computing Language", name="pthread", version="OpenCL 3.0", is_gpu=False)
 SMALL = models.load(RandomFile("360M", layers=1, vocabulary=300)).graph  # too small to be timed
 LARGE = models.load(RandomFile("360M", layers=2)).graph
+
+
+def later(monkeypatch, seconds):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now + seconds)
+
+
+def phone_fixture(monkeypatch, tmp_path):
+    yield (phone := MockPhone(monkeypatch, tmp_path / "findings"))
+    phone.close()
 
 
 class IdleRunner:
