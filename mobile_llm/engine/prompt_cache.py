@@ -60,7 +60,8 @@ class PromptCache:
     def reusable(self, entry: Entry, tokens: list[int]) -> int:
         length = common_prefix(entry.tokens, tokens)
         # A prompt that only happens to begin like somebody's reply must get the bits that it would get alone.
-        if length < min(len(entry.tokens), entry.prompt_tokens + FEW_TOKENS):
+        whole_reply = length == len(entry.tokens) > entry.prompt_tokens + 1
+        if length < entry.prompt_tokens + FEW_TOKENS and not whole_reply:
             length = min(length, entry.prompt_tokens)
         return length if self.cache.earliest(entry.state) <= length else 0
 

@@ -80,6 +80,15 @@ def test_an_abandoned_reply_stops_gives_its_pages_up_and_can_still_be_read(open_
     assert [(first.token, first.logprob), *exact(left)] == expected[0]
 
 
+@pytest.mark.parametrize("earlier_tokens", [1, 9])
+def test_a_prompt_that_extends_another_does_not_take_its_decoded_token(open_tiny, earlier_tokens):
+    llm, prompt = open_tiny(), [*range(120)]
+    llm.generate(prompt[:100], max_tokens=earlier_tokens, **OPTIONS).read()
+    reply = llm.generate(prompt, max_tokens=1, **OPTIONS)
+    reply.read()
+    assert reply.cached_tokens == 99
+
+
 def test_a_reply_that_nobody_holds_ends():
     with scripted_llm("x" * 500, "y" * 50) as llm:
         next(llm.chat([user("One")]))
