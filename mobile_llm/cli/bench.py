@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
     from mobile_llm.weights.gguf_file import GGUFFile
 
-SHAPE = re.compile(r"\d+(\.\d+)?[MB]", re.IGNORECASE)
+SHAPE = re.compile(r"\d+(\.\d+)?[MB](-A\d+B)?", re.IGNORECASE)
 MOST_TOKENS = 1 << 20
 SUSTAINED_ONLY = ("csv", "power", "max_rate")
 NOT_SUSTAINED = ("prompt", "tokens", "depth", "repeat", "profile", "compare")
@@ -39,11 +39,11 @@ def count(*spellings: str, least: int = 1, default: int, help: str) -> Callable[
 @click.option("--compare", is_flag=False, flag_value="llama-bench", metavar="[PATH]", help="Run llama-bench in turn.")
 @click.option("--sustained", type=options.Number(), metavar="MINUTES", help="Generate this long, and chart the heat.")
 @click.option("--csv", type=click.Path(path_type=Path), help="Save the samples of --sustained.")
-@options.with_flags(options.DEVICE | options.POWER | options.WAKE_LOCK)
+@options.with_flags(options.DEVICE | options.ADAPTER | options.POWER | options.WAKE_LOCK)
 @options.json_option
 @click.pass_context
 def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None:
-    """Measure the speed of MODEL, or of random weights in a shape: 360M, 1B, 3B, 7B or 8B."""
+    """Measure the speed of MODEL, or of random weights in a shape: 360M, 1B, 3B, 7B, 8B or 30B-A3B."""
     from mobile_llm.power.wake_lock import wake_lock
 
     sustained = flags["sustained"] is not None

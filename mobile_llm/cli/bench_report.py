@@ -93,6 +93,10 @@ def lines(report: Report) -> Iterator[str]:
     share = f", {report['share_of_bandwidth']:.0%} of that" if bandwidth else ""
     yield f"{'Decode reads':12}{number(report['gb_per_s']):>6} GB/s{share}"
     yield f"{'A token is':12}{number(sum(report['token_bytes'].values()) / 1e6):>6} MB"
+    if streaming := report["streaming"]:
+        yield f"{'Expert hits':12}{streaming['hits']:>6.0%}"
+        read, speed = number(streaming["bytes_read"] / 1e6), number(streaming["gb_per_s"])
+        yield f"{'From storage':12}{read:>6} MB, at {speed} GB/s"
     if peer := report.get("llama_bench"):
         yield ""
         yield from wrapped(f"llama.cpp {peer['build']} ({peer['backends']})")

@@ -61,13 +61,14 @@ def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]
     from mobile_llm.engine.loading import default_context
     from mobile_llm.models.shapes import RandomFile
     from mobile_llm.selection.request import Request
+    from mobile_llm.selection.streaming import within_memory
     from mobile_llm.weights.gguf_file import GGUFFile
 
     with GGUFFile(supported.fetch(model, terminal.progress)) if model else RandomFile("360M") as file:
         loaded = models.load(file, flags["context"])
         defaults: Report = {"device": "auto", "kernels": None, "kv": "f16"}
         defaults["context"] = default_context(loaded)
-        yield Request(loaded.graph, **defaults | options.given(flags, options.DEVICE))
+        yield within_memory(Request(loaded.graph, **defaults | options.given(flags, options.DEVICE)))
 
 
 def system() -> dict[str, str]:

@@ -54,11 +54,13 @@ DEVICE = {
     ),
     "context": Flag("--context -c", Integer(min=1), "The most tokens to hold."),
     "kv": Flag("--kv", click.Choice(["f16", "q8_0", "q4_0"]), "How the KV cache is stored. Default: f16."),
+    "memory": Flag("--memory", Number(0, 1e9, min_open=True), "MB for weights; experts beyond it stream from storage."),
     "ignore_memory": Flag("--ignore-memory", click.BOOL, "Load a model that seems not to fit."),
 }
 SPECULATION = {
     "speculate": Flag("--speculate/--no-speculate", click.BOOL, "Draft tokens from the text so far. Default: on."),
 }
+ADAPTER = {"lora": Flag("--lora", click.STRING, "A LoRA adapter's GGUF file.")}
 VISION = {
     "mmproj": Flag("--mmproj", click.STRING, "The vision projector's file. Default: the model's own."),
     "detail": Flag("--detail", click.Choice(["low", "auto", "high"]), "Pictures' detail against time. Default: auto."),
@@ -91,7 +93,7 @@ WAKE_LOCK = {"wake_lock": Flag("--wake-lock", click.BOOL, "Keep the phone awake 
 EMBEDDER = {
     "embedder": Flag("--embedder", click.STRING, "The embedding model, or none. Default: all-minilm, if stored.")
 }
-ENGINE = DEVICE | VISION | SPECULATION | POWER
+ENGINE = DEVICE | ADAPTER | VISION | SPECULATION | POWER
 EMBEDDER_ENGINE = {
     name: ENGINE[name] for name in ("device", "kernels", "ignore_memory", "power", "max_temp", "min_battery")
 }

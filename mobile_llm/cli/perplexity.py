@@ -24,7 +24,9 @@ CUT_TOKENS = 64  # the last of a text that is cut short may not be those of the 
     "--context", "-c", type=options.Integer(min=4), default=DEFAULT_CONTEXT, help="Tokens a chunk. Default: 512."
 )
 @click.option("--chunks", type=options.Integer(min=1), help="Stop after this many chunks.")
-@options.with_flags({name: flag for name, flag in (options.DEVICE | options.POWER).items() if name != "context"})
+@options.with_flags(
+    {name: flag for name, flag in (options.DEVICE | options.ADAPTER | options.POWER).items() if name != "context"}
+)
 @options.json_option
 def command(model: str, file: Path, chunks: int | None, as_json: bool, **flags: Any) -> None:
     """Measure how well MODEL predicts the text in FILE. Lower is better.

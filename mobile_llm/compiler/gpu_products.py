@@ -8,10 +8,12 @@ from mobile_llm.compiler.ops import rowwise
 from mobile_llm.compiler.ops.activations import Activation
 from mobile_llm.compiler.packing import Piece
 from mobile_llm.compiler.program import Argument, Buffer
+from mobile_llm.compiler.tiles import Tiles
 from mobile_llm.graph import Floats, Op
 from mobile_llm.kernels import gpu_products
 from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8, STEP_TOKENS
 from mobile_llm.kernels.baseline import BaselineConfig
+from mobile_llm.kernels.config import FEW_TOKENS, MatrixShape
 from mobile_llm.kernels.gpu import GPUConfig
 
 MOST_PARTS = 3  # matrices in one launch
@@ -56,6 +58,40 @@ def gated(b: Builder, op: Op, x: Op, gates: list[Piece], ups: list[Piece], activ
     result = b.result(op, forms)
     for pair in zip(gates, ups, strict=True):
         _matvec(b, x, list(pair), result, forms=forms, activation=activation)
+
+
+def routed_shape(b: Builder, parts: list[Piece], cols: int, used: int) -> MatrixShape:
+    """A prompt leaves each expert few tokens, so it takes the kernels of a decode step."""
+    layouts = [part.layout for part in parts]
+    return _config(b).matrix_shape(layouts, parts[0].rows * used, cols, min(b.tokens, FEW_TOKENS))
+
+
+def routed(
+    b: Builder,
+    parts: list[Piece],
+    cols: int,
+    inputs: tuple[Buffer, int],
+    result: list[Argument],
+    tiles: Tiles,
+    *,
+    forms: int,
+    activation: str | None,
+) -> None:
+    """Each tile's rows of `inputs` times its expert: one matrix, or with an activation a gate and what it gates."""
+    config, (x, stride), first = _config(b), inputs, parts[0]
+    weights = [argument for part in parts for argument in (part.buffer, part.rows)]
+    common: list[Argument] = [cols, stride, *result, first.first_row, *weights, b.nothing, 1.0, 0.0]
+    if isinstance(config, BaselineConfig):
+        kernel = gpu_products.baseline(config, first.layout, routed=True)
+        where: list[Argument] = [tiles.buffer, tiles.source_word, tiles.first_slot, tiles.end_slot, tiles.slot_rows]
+        b.launch(kernel, [x, *common, 0, *where], lambda n: (-(-first.rows // kernel.lanes), tiles.count(n.tokens), 1))
+        return
+    shape, layouts = routed_shape(b, parts, cols, tiles.used), tuple(part.layout for part in parts)
+    bucket = min(b.tokens, FEW_TOKENS)
+    kernel = gpu_products.matvec(config, layouts, shape, bucket, forms=forms, activation=activation, routed=True)
+    across = -(-first.rows // shape.rows)
+    b.launch(kernel, [x, tiles.buffer, 0, *common, *tiles.arguments], lambda n: (across, 1, tiles.count(n.tokens)))
+    _read_as_images(b, [x, *(part.buffer for part in parts)])
 
 
 def _held_as(b: Builder, x: Op, form: int) -> tuple[Buffer, int]:

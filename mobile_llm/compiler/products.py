@@ -1,8 +1,11 @@
 """Launches of the CPU's matrix kernels."""
 
+from typing import Any
+
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.packing import Piece
-from mobile_llm.compiler.program import Argument
+from mobile_llm.compiler.program import Argument, Buffer
+from mobile_llm.compiler.tiles import Tiles
 from mobile_llm.graph import Floats
 from mobile_llm.kernels import cpu_products
 from mobile_llm.kernels.abi import AS_FLOATS, STEP_TOKENS
@@ -14,11 +17,22 @@ def with_spans(b: Builder, inputs: list[Argument], cols: int) -> list[Argument]:
     """INPUTS of common.cl whose floats are also quantised, for products that widen their weights."""
     tokens = b.config.q8_tokens(b.tokens)
     spans = b.scratch("q8", spans_bytes(cols, tokens))
-    kernel = cpu_products.converter(b.config, "quantize_spans", Q8_TOKENS=tokens)
-    b.launch(
-        kernel, [b.program.step, STEP_TOKENS, cols, *inputs[:2], spans], lambda n: (1, -(-n.tokens // TILE_TOKENS), 1)
-    )
+    kernel = cpu_products.converter(b.config, "quantize_spans", Q8_TOKENS=tokens, ROUTED=False, GATHERED=False)
+    arguments = [b.program.step, STEP_TOKENS, cols, *inputs[:2], spans, b.nothing]
+    b.launch(kernel, arguments, lambda n: (1, -(-n.tokens // TILE_TOKENS), 1))
     return [*inputs[:2], spans]
+
+
+def quantize_tiles(
+    b: Builder, x: list[Argument], cols: int, spans: Buffer, tiles: Tiles, sources: Buffer | None
+) -> None:
+    """The rows of the experts' tiles as spans: from the same rows of x, or from the tokens that `sources` names."""
+    constants = {"Q8_TOKENS": tiles.q8_rows, "ROUTED": True, "GATHERED": sources is not None}
+    kernel, most = cpu_products.converter(b.config, "quantize_spans", **constants), cpu_products.MOST_TOKENS
+    arguments = [tiles.buffer, 0, cols, *x, spans, sources or b.nothing]
+    b.launch(
+        kernel, arguments, lambda n: (1, -(-min(n.tokens * tiles.used, most) // TILE_TOKENS), tiles.count(n.tokens))
+    )
 
 
 def _rounded_to_bf16(b: Builder, inputs: list[Argument], cols: int) -> list[Argument]:
@@ -42,17 +56,32 @@ def launch(
     scale: float = 1.0,
     cap: float = 0.0,
     count_at: int = STEP_TOKENS,
+    tiles: Tiles | None = None,
 ) -> None:
     """The parts lie side by side, or with an activation they are the gate and what it gates."""
     layouts = tuple(part.layout for part in parts)
-    features = {"bias": bias is not None, "softcap": bool(cap)}
+    features: dict[str, Any] = {
+        "bias": bias is not None,
+        "softcap": bool(cap),
+        "routed_rows": tiles.q8_rows if tiles else 0,
+    }
     kernel = cpu_products.matrix(b.config, layouts, cols, b.tokens, forms=forms, activation=activation, **features)
-    if b.config.takes_bf16(layouts):
+    if b.config.takes_bf16(layouts) and not tiles:
         inputs = _rounded_to_bf16(b, inputs, cols)
-    arguments: list[Argument] = [b.program.step, count_at, cols, *inputs, *result, parts[0].first_row]
+    arguments: list[Argument] = [
+        tiles.buffer if tiles else b.program.step,
+        count_at,
+        cols,
+        *inputs,
+        *result,
+        parts[0].first_row,
+    ]
     for part in reversed(parts):
         arguments += [part.buffer, part.rows]
     arguments += [b.constant(bias), float(scale), float(cap)]
     rows, tokens = cpu_products.group_shape(b.config, b.tokens)
     across = sum(-(-part.rows // rows) for part in (parts[:1] if activation else parts))
-    b.launch(kernel, arguments, lambda n: (across, -(-n.tokens // tokens), 1))
+    if tiles:
+        b.launch(kernel, arguments + tiles.arguments, lambda n: (across, 1, tiles.count(n.tokens)))
+    else:
+        b.launch(kernel, arguments, lambda n: (across, -(-n.tokens // tokens), 1))

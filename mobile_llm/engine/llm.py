@@ -14,7 +14,7 @@ from mobile_llm.engine import saved, scoring, supported, turns
 from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.loading import DEFAULT_CONTEXT as DEFAULT_CONTEXT
 from mobile_llm.engine.loading import load_model
-from mobile_llm.engine.options import SWITCH, Options, Rule, check, one_of, read_ids, read_options, recommended
+from mobile_llm.engine.options import SWITCH, Options, Rule, check, number, one_of, read_ids, read_options, recommended
 from mobile_llm.engine.pieces import Detokenizer
 from mobile_llm.engine.prompt_cache import Entry
 from mobile_llm.engine.reply import Reply, wait_any
@@ -45,6 +45,7 @@ LONGEST_CONTROL = 64  # characters in the spelling of a control token
 SAVED_ENTRIES = 3  # the chat, and its checkpoints before and after the last question
 REMEMBERED_CUTS = 16  # one for each chat that has outgrown the context
 Tools = Sequence[Mapping[str, Any]]
+PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike))
 NAME = Rule("a string", lambda value: isinstance(value, str))
 
 
@@ -65,6 +66,8 @@ class LLM:
         kv: KVType = "f16",
         mmproj: str | os.PathLike[str] | None = None,
         detail: Detail = "auto",
+        memory: float | None = None,
+        lora: str | os.PathLike[str] | None = None,
         speculate: bool = True,
         power: str = "balanced",
         max_temp: float | None = None,
@@ -77,7 +80,9 @@ class LLM:
         check("model", model, Rule("a name or a path", lambda value: isinstance(value, str | os.PathLike | GGUFFile)))
         supported.check_settings(device, kernels, context, ignore_memory, notify, progress)
         check("kv", kv, one_of("f16", "q8_0", "q4_0"))
-        check("mmproj", mmproj, Rule("a path", lambda value: isinstance(value, str | os.PathLike)), optional=True)
+        check("mmproj", mmproj, PATH, optional=True)
+        check("lora", lora, PATH, optional=True)
+        check("memory", memory, Rule("a number of MB, above 0", number(1e-6, 1e9)), optional=True)
         check("detail", detail, one_of(*DETAILS))
         check("speculate", speculate, SWITCH)
         self.speculate, self.kv = speculate, kv
@@ -87,7 +92,13 @@ class LLM:
         with contextlib.ExitStack() as opened:
             self.governor = Governor(power, max_temp, min_battery, max_rate, notify=listeners.notify)
             opened.callback(self.governor.close)
-            settings = {"device": device, "kernels": kernels, "kv": kv, "ignore_memory": ignore_memory}
+            settings = {
+                "device": device,
+                "kernels": kernels,
+                "kv": kv,
+                "ignore_memory": ignore_memory,
+                "memory": memory,
+            }
             file, loaded, loader, executable = load_model(
                 model,
                 context and int(context),
@@ -95,6 +106,7 @@ class LLM:
                 self._loader,
                 listeners.progress,
                 opened,
+                adapter=lora,
                 mmproj_given=mmproj is not None,
             )
             is_file = isinstance(model, GGUFFile) or os.path.isfile(os.path.expanduser(model))

@@ -34,9 +34,10 @@ AS_FLOATS = 1
 AS_Q8 = 2
 
 # A mixture's tokens are sorted by expert, with a row for each choice. A tile is some rows of one expert.
-TILE_TOKENS = 0  # how many rows; 0 in a tile that is not needed
+TILE_ROWS = 0  # how many; 0 in a tile that is not needed
 TILE_FIRST = 1  # the first of them
 TILE_SLOT = 2  # that holds the expert's weights
+TILE_SOURCE = 3  # the first row of their input
 TILE_WORDS = 4
 
 # The head's highest logits: see ops/top_peaks.cl and ops/top_select.cl.

@@ -37,10 +37,18 @@ def matrix(
     activation: str | None = None,  # makes it gated
     bias: bool = False,
     softcap: bool = False,
+    routed_rows: int = 0,  # if the matrices are experts: the rows that their inputs are laid out for
 ) -> Kernel:
     assert isinstance(config, CPUConfig)
     job = "matvec" if bucket == 1 else "matvec_few" if bucket <= FEW_TOKENS else "matmul"
-    name = "_".join([job, *["gated"] * bool(activation), *dict.fromkeys(layout.type.name for layout in layouts)])
+    name = "_".join(
+        [
+            job,
+            *["routed"] * bool(routed_rows),
+            *["gated"] * bool(activation),
+            *dict.fromkeys(layout.type.name for layout in layouts),
+        ]
+    )
     rows, tokens = group_shape(config, bucket)
     constants: Constants = {
         "PARTS": len(layouts),
@@ -49,7 +57,8 @@ def matrix(
         "TOKENS": tokens,
         "TOGETHER": 1 if bucket == 1 else config.together,
         "UNROLL": 8 if bucket == 1 else 1,
-        "Q8_TOKENS": config.q8_tokens(bucket),
+        "Q8_TOKENS": routed_rows or config.q8_tokens(bucket),
+        "ROUTED": bool(routed_rows),
         "FORMS": forms,
         "GATED": bool(activation),
         "PAIRED": bool(activation) and len(set(layouts)) == 1 and layouts[0].quant is not None and bucket == 1,
@@ -64,6 +73,6 @@ def matrix(
         elif config.widens(layout, bucket):  # the columns are an argument, so that matrices of a type share it
             text += renamed(unpacker(config, layout, "cols") + read(CL / "cpu/widened.cl"), f"_{part}")
         else:
-            loops = "blocks" if layout.quant else "bf16" if config.takes_bf16(layouts) else "floats"
+            loops = "blocks" if layout.quant else "bf16" if config.takes_bf16(layouts) and not routed_rows else "floats"
             text += renamed(unpacker(config, layout, cols) + read(CL / f"cpu/{loops}.cl"), f"_{part}")
     return Kernel(name, text + read(CL / "cpu/matrix.cl").replace("NAME", name), config.vector, 1)

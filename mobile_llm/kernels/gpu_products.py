@@ -19,16 +19,18 @@ def matvec(
     activation: str | None = None,  # makes it gated
     bias: bool = False,
     softcap: bool = False,
+    routed: bool = False,
 ) -> Kernel:
     """For matrices that are all quantised, or all of floats. Each weight is used exactly as it is."""
     quantised = layouts[0].quant is not None
     template = "matvec" if quantised else "matmul_floats" if bucket > FEW_TOKENS else "matvec_floats"
     job = "matmul" if template == "matmul_floats" else "matvec" if bucket == 1 else "matvec_few"
+    types = [layout.type.name for layout in layouts]
     return library.kernel(
         config,
         template,
         shape.lanes,
-        NAME="_".join([job, *["gated"] * bool(activation), *dict.fromkeys(layout.type.name for layout in layouts)]),
+        NAME="_".join([job, *["routed"] * routed, *["gated"] * bool(activation), *dict.fromkeys(types)]),
         TYPES=tuple(Unpacker(layout, config.signed_dot) for layout in layouts),
         VECTOR=shape.vector,
         ROWS=shape.rows,
@@ -40,11 +42,11 @@ def matvec(
         ACTIVATION=f"ACTIVATION_{activation}",
         BIAS=bias,
         SOFTCAP=softcap,
+        ROUTED=routed,
     )
 
 
-def baseline(config: GPUConfig, layout: Layout) -> Kernel:
+def baseline(config: GPUConfig, layout: Layout, *, routed: bool = False) -> Kernel:
     """One kernel for any number of tokens."""
-    return library.kernel(
-        config, "matvec", config.group, NAME=f"matvec_{layout.type.name}", TYPE=Unpacker(layout, False)
-    )
+    name = f"matvec_{'routed_' * routed}{layout.type.name}"
+    return library.kernel(config, "matvec", config.group, NAME=name, TYPE=Unpacker(layout, False), ROUTED=routed)

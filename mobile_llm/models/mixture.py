@@ -56,4 +56,4 @@ def routed(model: Source, block: Block, x: Op, logits: Op, activation: Activatio
         scales *= block.floats("ffn_down_exps.scale", count)
     bias = block.floats("exp_probs_b.bias", count) if block.has("exp_probs_b.bias") else None
     normalised = model.get("expert_weights_norm", bool, True)
-    return Experts(x, logits, gate, up, down, used, activation, GATINGS[gating], normalised, bias, scales)
+    return Experts(x, logits, gate, up, down, used, scales, activation, GATINGS[gating], normalised, bias)

@@ -1,4 +1,4 @@
-"""Llama models with random weights in the shapes of real ones, for measuring speed without a download."""
+"""Models with random weights in the shapes of real ones, for measuring speed without a download."""
 
 import math
 import zlib
@@ -29,6 +29,13 @@ class Shape:
     tied: bool
     context: int
     rope_base: float
+    experts: int = 0  # with any it is a Qwen3 mixture, and otherwise a Llama
+    used: int = 0
+    own_head_size: int = 0
+
+    @property
+    def head_size(self) -> int:
+        return self.own_head_size or self.width // self.heads
 
 
 SHAPES = {
@@ -37,6 +44,7 @@ SHAPES = {
     "3B": Shape(28, 3072, 8192, 24, 8, 128256, True, 131072, 500000.0),  # Llama 3.2
     "7B": Shape(32, 4096, 11008, 32, 32, 32000, False, 4096, 10000.0),  # Llama 2
     "8B": Shape(32, 4096, 14336, 32, 8, 128256, False, 131072, 500000.0),  # Llama 3.1
+    "30B-A3B": Shape(48, 2048, 768, 32, 4, 151936, False, 40960, 1000000.0, 128, 8, 128),  # Qwen3
 }
 NAMED = {type.name: type for type in (*FLOATS, *QUANTS)}
 TYPES = (*NAMED, "Q4_K_M")
@@ -99,17 +107,25 @@ class RandomFile(GGUFFile):
 
 def _metadata(name: str, shape: Shape) -> Any:
     words = shape.vocabulary - len(FIRST_TOKENS)
+    architecture = "qwen3moe" if shape.experts else "llama"
+    keys = {
+        "block_count": shape.layers,
+        "context_length": shape.context,
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.hidden,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": shape.rope_base,
+    }
+    if shape.experts:
+        keys |= {"expert_count": shape.experts, "expert_used_count": shape.used}
+        keys |= {"expert_feed_forward_length": shape.hidden}
+        keys |= dict.fromkeys(["attention.key_length", "attention.value_length"], shape.head_size)
     return {
-        "general.architecture": "llama",
+        "general.architecture": architecture,
         "general.name": name,
-        "llama.block_count": shape.layers,
-        "llama.context_length": shape.context,
-        "llama.embedding_length": shape.width,
-        "llama.feed_forward_length": shape.hidden,
-        "llama.attention.head_count": shape.heads,
-        "llama.attention.head_count_kv": shape.kv_heads,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
-        "llama.rope.freq_base": shape.rope_base,
+        **{f"{architecture}.{key}": value for key, value in keys.items()},
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": [*FIRST_TOKENS, *(f"▁w{index}" for index in range(words))],
         "tokenizer.ggml.token_type": np.array([*FIRST_TOKENS.values(), *[gguf.TokenType.NORMAL] * words], np.int32),
@@ -122,11 +138,16 @@ def _metadata(name: str, shape: Shape) -> Any:
 
 
 def _tensors(shape: Shape, kind: str) -> list[Tensor]:
-    width, hidden, kv = shape.width, shape.hidden, shape.width // shape.heads * shape.kv_heads
+    width, hidden, kv = shape.width, shape.hidden, shape.head_size * shape.kv_heads
+    queries, stacked, suffix = (
+        shape.head_size * shape.heads,
+        [shape.experts] * bool(shape.experts),
+        "_exps" * bool(shape.experts),
+    )
     usual, finer = (Type.Q4_K, Type.Q6_K) if kind == "Q4_K_M" else (NAMED[kind], NAMED[kind])
 
-    def ones(name: str) -> Tensor:
-        return Tensor.from_array(f"{name}.weight", Type.F32, (width,), np.ones(width, np.float32))
+    def ones(name: str, size: int = width) -> Tensor:
+        return Tensor.from_array(f"{name}.weight", Type.F32, (size,), np.ones(size, np.float32))
 
     tensors = [_random("token_embd", finer if shape.tied else usual, shape.vocabulary, width), ones("output_norm")]
     if not shape.tied:
@@ -138,19 +159,23 @@ def _tensors(shape: Shape, kind: str) -> list[Tensor]:
         sensitive = usual if inner and (index - eighth) % 3 != 2 else finer
         tensors += [
             ones(f"blk.{index}.attn_norm"),
-            _random(f"blk.{index}.attn_q", usual, width, width),
+            _random(f"blk.{index}.attn_q", usual, queries, width),
             _random(f"blk.{index}.attn_k", usual, kv, width),
             _random(f"blk.{index}.attn_v", sensitive, kv, width),
-            _random(f"blk.{index}.attn_output", usual, width, width),
+            _random(f"blk.{index}.attn_output", usual, width, queries),
             ones(f"blk.{index}.ffn_norm"),
-            _random(f"blk.{index}.ffn_gate", usual, hidden, width),
-            _random(f"blk.{index}.ffn_up", usual, hidden, width),
-            _random(f"blk.{index}.ffn_down", sensitive, width, hidden),
+            _random(f"blk.{index}.ffn_gate{suffix}", usual, *stacked, hidden, width),
+            _random(f"blk.{index}.ffn_up{suffix}", usual, *stacked, hidden, width),
+            _random(f"blk.{index}.ffn_down{suffix}", sensitive, *stacked, width, hidden),
         ]
+        if shape.experts:
+            tensors += [ones(f"blk.{index}.attn_{part}_norm", shape.head_size) for part in "qk"]
+            tensors.append(_random(f"blk.{index}.ffn_gate_inp", Type.F32, shape.experts, width))
     return tensors
 
 
-def _random(name: str, type: Type, rows: int, cols: int) -> Tensor:
+def _random(name: str, type: Type, *shape: int) -> Tensor:
+    cols = shape[-1]
     if cols % gguf.GGML_QUANT_SIZES[type][0]:
         type = NARROW.get(type, Type.Q4_0)
     seed, group_rows = zlib.crc32(name.encode()), GROUP_WEIGHTS // cols
@@ -161,5 +186,5 @@ def _random(name: str, type: Type, rows: int, cols: int) -> Tensor:
         made = [random_rows(type, group_rows, cols, np.random.default_rng([seed, group])) for group in groups]
         return np.concatenate(made).reshape(-1)[start % size :][:count]
 
-    tensor = Tensor(f"{name}.weight", type, (rows, cols), read)
+    tensor = Tensor(f"{name}.weight", type, shape, read)
     return tensor

@@ -3,6 +3,7 @@
 Only experts that a token has chosen are read. The kernels, and so the bits, are those of a model that fits.
 """
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 
 from mobile_llm.compiler.expert_slots import ExpertLayer, Fetch, rows_on
 from mobile_llm.compiler.program import Buffer, Extent, Program
-from mobile_llm.kernels.abi import TILE_SLOT, TILE_TOKENS, TILE_WORDS
+from mobile_llm.kernels.abi import TILE_ROWS, TILE_SLOT, TILE_WORDS
 from mobile_llm.runtime.expert_reads import READ_BYTES, Bytes, Read, Readers, packer_for
 from mobile_llm.runtime.runner import Runner
 
@@ -77,16 +78,24 @@ class ExpertCache:
         self._began = 0.0
         self.host_work = {fetch.products[0]: partial(self._fetch, fetch) for fetch in program.fetches}
 
+    @contextlib.contextmanager
+    def counting(self, traffic: Traffic) -> Iterator[None]:
+        """What happens meanwhile is counted there, and nowhere else."""
+        usual, self.traffic = self.traffic, traffic
+        try:
+            yield
+        finally:
+            self.traffic = usual
+
     def probe(self, runner: Runner) -> float:
         """Reads a few experts, and gives the bytes a second."""
-        traffic, self.traffic = self.traffic, Traffic()
-        for layer, slots in self.layers.items():
-            if self.traffic.bytes_read < PROBE_BYTES:
-                coming = dict(enumerate(slots.vacate(layer.op.used, ())))
-                self._start_reads(runner, layer, coming)
-                self._finish_reads(runner)
-                slots.holding |= coming
-        probed, self.traffic = self.traffic, traffic
+        with self.counting(probed := Traffic()):
+            for layer, slots in self.layers.items():
+                if probed.bytes_read < PROBE_BYTES:
+                    coming = dict(enumerate(slots.vacate(layer.op.used, ())))
+                    self._start_reads(runner, layer, coming)
+                    self._finish_reads(runner)
+                    slots.holding |= coming
         return probed.bytes_read / probed.read_seconds
 
     def close(self) -> None:
@@ -98,9 +107,9 @@ class ExpertCache:
         layer, slots, count = fetch.layer, self.layers[fetch.layer], fetch.count_tiles(tokens)
         tiles: Tiles = {}
         for tile in runner.read(fetch.tiles, 0, 4 * TILE_WORDS * count).view(np.int32).reshape(count, -1).tolist():
-            if tile[TILE_TOKENS]:
+            if tile[TILE_ROWS]:
                 tiles.setdefault(tile[TILE_SLOT], []).append(tile)
-        slots.count({expert: sum(tile[TILE_TOKENS] for tile in own) for expert, own in tiles.items()}, tokens)
+        slots.count({expert: sum(tile[TILE_ROWS] for tile in own) for expert, own in tiles.items()}, tokens)
         ready = {expert: slots.holding[expert] for expert in tiles if expert in slots.holding}
         missing = slots.by_popularity(tiles.keys() - ready.keys())  # so that those read last are worth keeping
         self.traffic.hits += len(ready)

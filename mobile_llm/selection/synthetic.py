@@ -94,6 +94,13 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
             fields["scale"] = value.cache.head_size**-0.5
         if isinstance(value, ops.EncoderAttention):
             fields["scale"] = value.head_size**-0.5
+        if isinstance(value, ops.Experts):
+            stored = _stored_experts(value)
+            whole = [fields[part] for part in value.tensors._fields]
+            fewer = {
+                each: dataclasses.replace(each, shape=(each.rows // value.stored * stored, each.cols)) for each in whole
+            }
+            fields |= {part: fewer[fields[part]] for part in value.tensors._fields}
         return value.__class__(**fields)
 
     for op in graph.ops:
@@ -103,7 +110,15 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
         outputs["hidden"] = dataclasses.replace(outputs["hidden"], x=copy(last))
         if graph.head:
             outputs["logits"] = dataclasses.replace(outputs["logits"], x=outputs["hidden"])
-    return dataclasses.replace(graph, outputs=outputs)
+    if cached := graph.cached_experts:  # the same share of them
+        mixture = next(op for op in graph.ops if isinstance(op, ops.Experts))
+        cached = max(1, cached * _stored_experts(mixture) // mixture.stored)
+    return dataclasses.replace(graph, outputs=outputs, cached_experts=cached)
+
+
+def _stored_experts(op: ops.Experts) -> int:
+    """A few sets of weights stand for them all."""
+    return min(op.stored, 2 * op.used + 1)
 
 
 def parcel(graph: Graph) -> tuple[list[Op], Graph]:

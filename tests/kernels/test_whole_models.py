@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 from support.backends import decoded_logits, on_paths, open_path
-from support.tiny_models import FIXTURES, fixture_logits, prompt_logits, reference_logits, relative_error, write_model
+from support.tiny_models import (
+    FIXTURE_NAMES,
+    FIXTURES,
+    fixture_logits,
+    prompt_logits,
+    reference_logits,
+    relative_error,
+    write_model,
+)
 
 from mobile_llm import models
 from mobile_llm.kernels.config import FEW_TOKENS
@@ -36,7 +44,7 @@ def check_fixture(path, name):
 
 
 @on_paths("native")
-@pytest.mark.parametrize("name", models.ARCHITECTURES)
+@pytest.mark.parametrize("name", FIXTURE_NAMES)
 def test_fixture(path, name):
     check_fixture(path, name)
 

@@ -26,7 +26,14 @@ def logits_of(file):
 
 @pytest.mark.parametrize(
     ("shape", "parameters"),
-    [("360M", 361_821_120), ("1B", 1_235_814_400), ("3B", 3_212_749_824), ("7B", 6_738_415_616), ("8B", 8_030_261_248)],
+    [
+        ("360M", 361_821_120),
+        ("1B", 1_235_814_400),
+        ("3B", 3_212_749_824),
+        ("7B", 6_738_415_616),
+        ("8B", 8_030_261_248),
+        ("30B-A3B", 30_532_122_624),
+    ],
 )
 def test_each_shape_has_the_parameters_of_its_model(shape, parameters):
     file = RandomFile(shape)

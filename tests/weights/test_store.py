@@ -460,7 +460,7 @@ LLAMA = text("general.architecture", "llama")
 @pytest.mark.parametrize(
     ("keys", "type", "named"),
     [
-        ([text("general.architecture", "lfm2moe")], 0, "architecture 'lfm2moe'"),
+        ([text("general.architecture", "olmoe")], 0, "architecture 'olmoe'"),
         ([text("general.architecture", "clip")], 0, "vision projector"),
         ([LLAMA, number("llama.expert_count", 8)], 0, "mixture of experts"),
         ([LLAMA, text("tokenizer.ggml.model", "gpt2"), text("tokenizer.ggml.pre", "viking")], 0, "'viking'"),

@@ -69,7 +69,7 @@ class Recorder:
                 own, total = [each for each in work if each[0].kernel.name == name], totals[name]
                 total.seconds += self._seconds(own, inputs) - empty
                 total.launches += len(own)
-                if name.startswith("matvec"):
+                if name.startswith("matvec") and "routed" not in name:  # which reads only some of its weights
                     buffers = buffers_of(launch for launch, _ in own)
                     total.weight_bytes += sum(buffer.nbytes for buffer in buffers if buffer.role == "weights")
         kernels = [

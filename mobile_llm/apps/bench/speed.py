@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,8 @@ from mobile_llm.apps.bench.bandwidth import Bandwidth
 from mobile_llm.engine.llm import LLM
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Graph, KVType
+from mobile_llm.runtime.expert_cache import Traffic
+from mobile_llm.runtime.kernel_executable import KernelExecutable
 
 WARM_UP_TOKENS = 4
 LONGEST_PROBE = 1.0  # seconds; up to this, the bandwidth is measured for as long as the decoding took
@@ -35,6 +37,7 @@ class Round:
     prefill_seconds: float  # up to the first token
     decode_seconds: float
     bandwidth: float | None  # bytes a second
+    traffic: Traffic | None = None  # of the decode, if experts stream
 
 
 class Bench:
@@ -62,8 +65,15 @@ class Bench:
             self.prefill()
             self.decode(min(self.workload.tokens, WARM_UP_TOKENS))
             self._warm = True
-        prefill, decode = self.prefill(), self.decode(self.workload.tokens)
-        return Round(prefill, decode, self._bandwidth.measure(min(decode, LONGEST_PROBE)) if self._bandwidth else None)
+        executable = self.llm.executable
+        experts = executable.experts if isinstance(executable, KernelExecutable) else None
+        traffic = Traffic() if experts else None
+        prefill, decode = (
+            self.prefill(),
+            self.decode(self.workload.tokens, experts.counting(traffic) if experts and traffic else None),
+        )
+        bandwidth = self._bandwidth.measure(min(decode, LONGEST_PROBE)) if self._bandwidth else None
+        return Round(prefill, decode, bandwidth, traffic)
 
     def prefill(self, within: contextlib.AbstractContextManager[object] | None = None) -> float:
         """Seconds to read the prompt and sample a token. `within` is entered for just the part that is timed."""
@@ -128,6 +138,18 @@ def figures(rounds: list[Round], workload: Workload, token_bytes: int) -> dict[s
         "gb_per_s": speed,
         "bandwidth_gb_per_s": bandwidth,
         "share_of_bandwidth": statistics.median(shares) if shares else None,
+        "streaming": streaming([each.traffic for each in rounds if each.traffic], workload.tokens),
+    }
+
+
+def streaming(rounds: list[Traffic], tokens: int) -> dict[str, float] | None:
+    if not rounds:
+        return None
+    hits, misses, nbytes, seconds = map(sum, zip(*map(astuple, rounds), strict=True))
+    return {
+        "hits": hits / (hits + misses),
+        "bytes_read": nbytes / len(rounds) / tokens,
+        "gb_per_s": nbytes / (seconds or 1) / 1e9,
     }
 
 

@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.evaluation import Evaluation
+from mobile_llm.compiler.expert_launches import LEAST_TOTAL, Lowering
 from mobile_llm.compiler.ops.activations import Activation, activate, sigmoid
-from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Floats, Op, node
 from mobile_llm.weights.tensor import Tensor
 
 Gating = Literal["softmax", "sigmoid"]
-LEAST_TOTAL = 2.0**-14  # that the chosen experts' probabilities are divided by, as in llama.cpp
 
 
 class Expert(NamedTuple):
@@ -38,11 +37,11 @@ class Experts(Op):
     up: Tensor
     down: Tensor
     used: int
+    scales: Floats
     activation: Activation = "silu"
     gating: Gating = "softmax"
     normalised: bool = True
     bias: Floats | None = None
-    scales: Floats | None = None
 
     @cached_property
     def width(self) -> int:
@@ -91,19 +90,21 @@ class Experts(Op):
     def _experts(self) -> dict[int, Expert]:
         return {}
 
+    def probabilities(self, logits: Floats) -> Floats:
+        if self.gating == "sigmoid":
+            return sigmoid(logits)
+        powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return powers / powers.sum(axis=1, keepdims=True)
+
     def route(self, logits: Floats) -> tuple[NDArray[np.intp], Floats]:
         """The chosen experts, best first, and their weights: [tokens, used]."""
-        if self.gating == "softmax":
-            probabilities = np.exp(logits - logits.max(axis=1, keepdims=True))
-            probabilities /= probabilities.sum(axis=1, keepdims=True)
-        else:
-            probabilities = sigmoid(logits)
+        probabilities = self.probabilities(logits)
         scores = logits if self.bias is None else probabilities + self.bias
         chosen = np.argsort(-scores, axis=1, kind="stable")[:, : self.used]
         weights = np.take_along_axis(probabilities, chosen, axis=1)
         if self.normalised:
             weights /= np.maximum(weights.sum(axis=1, keepdims=True), LEAST_TOTAL)
-        return chosen, weights if self.scales is None else weights * self.scales[chosen]
+        return chosen, weights * self.scales[chosen]
 
     def reference(self, run: Evaluation) -> Floats:
         chosen, weights = self.route(run[self.logits])
@@ -116,4 +117,4 @@ class Experts(Op):
         return (results * weights[..., None]).sum(axis=1)
 
     def lower(self, b: Builder) -> None:
-        raise DeviceError("the kernels have no experts")
+        Lowering(b, self).lower()

@@ -11,6 +11,8 @@ from mobile_llm.compiler.program import Argument
 from mobile_llm.graph import Floats, Op, node
 from mobile_llm.kernels import library
 from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8
+from mobile_llm.kernels.config import KernelConfig
+from mobile_llm.kernels.source import Kernel
 
 GATE_SIZE = 512  # values of a group
 
@@ -128,16 +130,16 @@ def convert(b: Builder, op: Op, source: Op, forms: int, *, head: bool = False) -
     _launch(b, op, forms, source, head=head)
 
 
+def gate_kernel(
+    config: KernelConfig, width: int, activation: Activation, forms: int, run: int = 1, *, gated: bool = True
+) -> Kernel:
+    constants = {"WIDTH": width, "SIZE": GATE_SIZE, "RUN": run, "FORMS": forms, "GATED": gated}
+    return library.kernel(config, "gate", ACTIVATION=f"ACTIVATION_{activation}", **constants)
+
+
 def _launch_gate(b: Builder, op: Op, gate: Op, activation: Activation, x: Op | None = None) -> None:
     forms, groups = b.wanted(op), -(-op.width // GATE_SIZE)
-    constants = {
-        "WIDTH": op.width,
-        "SIZE": GATE_SIZE,
-        "RUN": op.width // gate.width,
-        "FORMS": forms,
-        "GATED": x is not None,
-    }
-    kernel = library.simple(b.config, "gate", ACTIVATION=f"ACTIVATION_{activation}", **constants)
+    kernel = gate_kernel(b.config, op.width, activation, forms, op.width // gate.width, gated=x is not None)
     b.launch(kernel, [*b.floats(x), *b.floats(gate), *b.result(op, forms)], lambda n: (groups, n.tokens, 1))
 
 

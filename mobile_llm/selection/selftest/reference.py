@@ -6,7 +6,9 @@ from mobile_llm.compiler import ops
 from mobile_llm.compiler.evaluation import Evaluation
 from mobile_llm.compiler.ops.activations import activate
 from mobile_llm.graph import Floats, Op
+from mobile_llm.kernels.widening import NOISE_LIMIT
 from mobile_llm.selection.synthetic import PERIOD, Pattern
+from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
 # Of a value's usual size. Float32 in any order of summing stays well inside it, even rounding toward zero.
@@ -19,6 +21,9 @@ ATTENTION_TOLERANCE = {"f16": 2e-3, "q8_0": 1.5e-2, "q4_0": 0.1}
 # More, with int8 products. Rounding takes 0.6% (rms) from each of normal queries, keys and values, and 0.5% from the
 # weights: 1.2% together. Twice that leaves room for the worst of several hundred tokens.
 INT8_ATTENTION_TOLERANCE = 0.025
+# Of a token's whole result, where its experts' hidden values are rounded to int8, which leaves about 1% of noise.
+EXPERTS_TOLERANCE = 0.03
+CLOSE_SCORES = 1e-5  # of two experts, between which a sound device may choose either
 
 
 class Reference(Evaluation):
@@ -37,6 +42,15 @@ class Reference(Evaluation):
             self.expect(source)
         self.values[op] = op.reference(self)
         return self[op], self._allowed(op)
+
+    def allowed_of_experts(self, op: ops.Experts, *, widened: bool) -> Floats:
+        """As a root mean square over each token's values."""
+        rounded = layout_of(op.down.type).quant is not None
+        allowed = (NOISE_LIMIT if widened else EXPERTS_TOLERANCE if rounded else TOLERANCE) * _rms(self[op])
+        if op.bias is not None and op.used < op.count:
+            scores = np.sort(op.probabilities(self[op.logits]) + op.bias, axis=1)
+            allowed[scores[:, -op.used] - scores[:, -op.used - 1] < CLOSE_SCORES] = np.inf
+        return allowed
 
     def _allowed(self, op: Op) -> Floats:
         usual = _rms(self[op])
@@ -70,7 +84,7 @@ def _pattern(weight: Tensor) -> Floats:
 
 
 def _repeated(values: Floats, weight: Tensor) -> Floats:
-    return values[:, np.arange(weight.rows) % PERIOD]
+    return values[:, (np.arange(weight.rows) if weight.stored_rows is None else weight.stored_rows) % PERIOD]
 
 
 def _rms(values: Floats) -> Floats:

@@ -157,9 +157,12 @@ class Check:
         self._launch(work.launches, batch)
         for result, holder in work.results:
             expected, allowed = reference.expect(result)
-            if any(self.config.widens(layout_of(weight.type), step.bucket) for weight in result.matrices):
+            widened = any(self.config.widens(layout_of(weight.type), step.bucket) for weight in result.matrices)
+            if mixes := isinstance(result, ops.Experts):
+                allowed = reference.allowed_of_experts(result, widened=widened and not self.config.in_groups)
+            elif widened:
                 allowed = allowed * np.float32(NOISE_LIMIT / TOLERANCE)
-            self._compare(work.name, holder, step, expected, allowed, whole=attends)
+            self._compare(work.name, holder, step, expected, allowed, whole=attends or mixes)
 
     def _try_head(self, head: Op, work: Work, step: Step) -> None:
         """The head takes tokens from the middle of a batch. The choice of candidates gets logits of its own."""

@@ -1,5 +1,6 @@
 // Activations times up to three matrices of any types: side by side, or if GATED, activation(first) * second.
 // A group takes ROWS rows and TOKENS tokens. multiply_0 to multiply_2 give the sums of each matrix, as [token][vector].
+// If ROUTED, the matrices are experts, and `step` is a list of tiles (compiler/tiles.py).
 
 KERNEL void NAME(GROUP_IDS const int *step, int count_at, int cols, INPUTS, RESULT, int column,
 #if PARTS > 2
@@ -8,10 +9,24 @@ KERNEL void NAME(GROUP_IDS const int *step, int count_at, int cols, INPUTS, RESU
 #if PARTS > 1
                  WEIGHTS weights_1, int rows_1,
 #endif
-                 WEIGHTS weights_0, int rows_0, const float *bias, float scale, float cap) {
+                 WEIGHTS weights_0, int rows_0, const float *bias, float scale, float cap
+#if ROUTED
+                 , int source_word, int source_step, int result_step, int first_slot, int end_slot, int slot_rows
+#endif
+) {
     floats sums[TOKENS * VECTORS];
-    int first = TOKENS < Q8_TOKENS ? group_y * TOKENS : 0, row = group_x * ROWS;
+    int row = group_x * ROWS;
+#if ROUTED
+    const int *tile = step + group_z * TILE_WORDS;
+    if (!tile[TILE_ROWS] || tile[TILE_SLOT] < first_slot || tile[TILE_SLOT] >= end_slot) return;
+    int first = tile[source_word] * source_step, count = TOKENS == 1 ? 1 : tile[TILE_ROWS];
+    int moved = tile[TILE_FIRST] * result_step - first, skipped = (tile[TILE_SLOT] - first_slot) * slot_rows;
+    out += moved * out_stride, q8 += moved * Q8_WORDS;
+    row += skipped, rows_0 += skipped, column -= skipped;
+#else
+    int first = TOKENS < Q8_TOKENS ? group_y * TOKENS : 0;
     int count = TOKENS == 1 ? 1 : MIN(step[count_at] - first, TOKENS);
+#endif
 #if GATED
     floats gates[TOKENS * VECTORS];
 #if PAIRED

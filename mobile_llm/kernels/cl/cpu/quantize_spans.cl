@@ -39,11 +39,16 @@ INLINE float mean_magnitude(const float *x, int cols) {
     return sum / cols;
 }
 
-// `cols` is a multiple of 32, as every quantised row is.
-KERNEL void quantize_spans(GROUP_IDS const int *step, int count_at, int cols, const float *x_floats, int x_stride, char *spans) {
+// `cols` is a multiple of 32, as every quantised row is. If ROUTED, `step` lists the experts' tiles (compiler/tiles.py),
+// and if GATHERED too, `sources` has the token of each of their rows.
+KERNEL void quantize_spans(GROUP_IDS const int *step, int count_at, int cols, const float *x_floats, int x_stride, char *spans,
+                           const int *sources) {
     float rest[SPAN];
-    for (int token = group_y * TILE_TOKENS; token < MIN((group_y + 1) * TILE_TOKENS, step[count_at]); token++) {
-        const float *row = x_floats + token * x_stride;
+    const int *experts_tile = step + group_z * TILE_WORDS;
+    int start = ROUTED ? experts_tile[TILE_FIRST] : 0, end = start + (ROUTED ? experts_tile[TILE_ROWS] : step[count_at]);
+    start += group_y * TILE_TOKENS;
+    for (int token = start; token < MIN(start + TILE_TOKENS, end); token++) {
+        const float *row = x_floats + (GATHERED ? sources[token] : token) * x_stride;
         float limit = OUTLIER_RATIO * mean_magnitude(row, cols) + 1e-30f;
         Outlier *list = outliers_of(spans, Q8_TOKENS, cols, token);
         int found = 0, own = token % TILE_TOKENS;

@@ -1,12 +1,15 @@
 {# How the lanes of a matvec kernel come together. A group takes ROWS rows and TOKENS tokens; its lanes are
    [slice of the columns][VECTOR rows], and their sums meet in local memory, always in the same order.
-   The matrices lie side by side in the result, or if GATED it is activation(first) * second. #}
+   The matrices lie side by side in the result, or if GATED it is activation(first) * second.
+   If ROUTED, they are experts, and `step` is a list of tiles (compiler/tiles.py). #}
 {% from "results.cl" import emit with context %}
 {% set VECTORS = ROWS // VECTOR %}
+{% set RESULT_TOKEN = "result_token" if ROUTED else "token" %}
 
 {% macro arguments() -%}
     global const int *step, int count_at, int cols, int x_stride, RESULT, int column,
     {%- for part in TYPES %} WEIGHTS weights{{ loop.index0 }}, int rows{{ loop.index0 }},{% endfor %} global const float *bias, float scale, float cap
+    {{- ", int source_word, int source_step, int result_step, int first_slot, int end_slot, int slot_rows" if ROUTED }}
 {%- endmacro %}
 
 {# Runs its body for each matrix that the group has rows of. The body finds `slice`, `token`, `count` (of tokens) and the
@@ -16,7 +19,12 @@ local floats staged[{{ SLICES * TOKENS * VECTORS }}];
 {% if GATED %}
 local floats gates[{{ TOKENS * VECTORS }}];
 {% endif %}
-{% if TOKENS == 1 %}
+{% if ROUTED %}
+global const int *tile = step + group_z * TILE_WORDS;
+const int count = tile[TILE_ROWS], slot = tile[TILE_SLOT];
+if (count == 0 || slot < first_slot || slot >= end_slot) return;
+const int token = tile[source_word] * source_step, result_token = tile[TILE_FIRST] * result_step;
+{% elif TOKENS == 1 %}
 const int token = 0, count = 1;
 {% else %}
 const int token = group_y * TOKENS, count = min(step[count_at] - token, TOKENS);
@@ -26,7 +34,7 @@ int first_row = group_x * ROWS, rows = rows0, part = 0;
 {% for part in range(1, TYPES | length) if not GATED %}
 if (first_row >= rows) first_row -= CEIL_DIV(rows, ROWS) * ROWS, column += rows, rows = rows{{ part }}, part = {{ part }};
 {% endfor %}
-const int row = min(first_row + vector * VECTOR, (rows - 1) & -VECTOR);
+const int row = min(first_row + vector * VECTOR, (rows - 1) & -VECTOR){{ " + (slot - first_slot) * slot_rows" if ROUTED }};
 {% for type in TYPES %}
 {{ "if (part == %d) " % loop.index0 if TYPES | length > 1 and not GATED }}{
     floats {% for t in range(TOKENS) %}sum{{ t }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
@@ -54,7 +62,7 @@ for (int i = lane; i < count * {{ ROWS // 32 }}; i += LANES) {
     {% for v in range(32 // VECTOR) %}
     values[{{ v }}] = gates[i * {{ 32 // VECTOR }} + {{ v }}];
     {% endfor %}
-    {{ emit(FORMS, "values", "token + i / %d" % (ROWS // 32), "column + start", "rows - start") }}
+    {{ emit(FORMS, "values", "%s + i / %d" % (RESULT_TOKEN, ROWS // 32), "column + start", "rows - start") }}
 }
 {% else %}
 {% call each_total() %}
@@ -67,7 +75,7 @@ for (int i = lane; i < count * {{ ROWS // 32 }}; i += LANES) {
     {% if SOFTCAP %}
     total = softcap(total, cap);
     {% endif %}
-    global float *destination = out + (token + (int)((uint)i / {{ VECTORS }})) * out_stride + column + own;
+    global float *destination = out + ({{ RESULT_TOKEN }} + (int)((uint)i / {{ VECTORS }})) * out_stride + column + own;
     store_some(total, destination, rows - own);
 {% endcall %}
 {% endif %}
