@@ -93,6 +93,11 @@ WAKE_LOCK = {"wake_lock": Flag("--wake-lock", click.BOOL, "Keep the phone awake 
 EMBEDDER = {
     "embedder": Flag("--embedder", click.STRING, "The embedding model, or none. Default: all-minilm, if stored.")
 }
+ADDRESS = {
+    "host": Flag("--host", click.STRING, "The server's address. Default: 127.0.0.1, this device only."),
+    "port": Flag("--port", Integer(0, 65535), "The server's port. Default: 8080."),
+}
+IDLE = {"idle_minutes": Flag("--idle-minutes", Number(min=0), "Free a model that is unused so long. Default: 5.")}
 ENGINE = DEVICE | ADAPTER | VISION | SPECULATION | POWER
 EMBEDDER_ENGINE = {
     name: ENGINE[name] for name in ("device", "kernels", "ignore_memory", "power", "max_temp", "min_battery")
@@ -154,7 +159,8 @@ def read_settings() -> dict[str, Any]:
 
 
 def checked_setting(key: str, value: object) -> tuple[str, Any]:
-    known = ENGINE | SAMPLING | CONVERSATION | WAKE_LOCK | EMBEDDER | {"model": Flag("", click.STRING, "")}
+    known = ENGINE | SAMPLING | CONVERSATION | WAKE_LOCK | EMBEDDER | ADDRESS | IDLE
+    known |= {"model": Flag("", click.STRING, "")}
     name = key.replace("-", "_")
     if name not in known:
         import difflib

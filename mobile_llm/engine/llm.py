@@ -14,7 +14,18 @@ from mobile_llm.engine import saved, scoring, supported, turns
 from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.loading import DEFAULT_CONTEXT as DEFAULT_CONTEXT
 from mobile_llm.engine.loading import load_model
-from mobile_llm.engine.options import SWITCH, Options, Rule, check, number, one_of, read_ids, read_options, recommended
+from mobile_llm.engine.options import (
+    COUNT,
+    SWITCH,
+    Options,
+    Rule,
+    check,
+    number,
+    one_of,
+    read_ids,
+    read_options,
+    recommended,
+)
 from mobile_llm.engine.pieces import Detokenizer
 from mobile_llm.engine.prompt_cache import Entry
 from mobile_llm.engine.reply import Reply, wait_any
@@ -22,6 +33,7 @@ from mobile_llm.engine.sampling import Sampler
 from mobile_llm.engine.scheduler import Scheduler
 from mobile_llm.engine.session import Listeners, Session
 from mobile_llm.engine.speculation import Drafter
+from mobile_llm.engine.thinking import MarkerTokens, ThinkingGate
 from mobile_llm.engine.turns import Messages, PromptTooLongError
 from mobile_llm.engine.vision import Vision
 from mobile_llm.errors import MobileLLMError
@@ -171,6 +183,7 @@ class LLM:
         messages: Messages,
         *,
         think: bool | None = None,
+        thinking_budget: int | None = None,
         tools: Tools | None = None,
         drop_old_turns: bool = True,
         **options: Any,
@@ -178,10 +191,10 @@ class LLM:
         """Reply to messages in OpenAI's shape. Always pass the whole chat: only what is new is read."""
         chosen = self._options(options)
         check("drop_old_turns", drop_old_turns, SWITCH)
-        if chosen.schema is not None:
-            if think:
-                raise MobileLLMError("A reply under a schema cannot think first. Leave out think or the schema.")
-            think = False
+        check("think", think, SWITCH, optional=True)
+        check("thinking_budget", thinking_budget, COUNT, optional=True)
+        if chosen.schema is not None:  # it thinks first only if it is asked to, and has not begun its answer
+            think = bool(think) and not prefill_text(messages)
         if think and not self._template.can_think:
             self.notify("This model has no thinking mode, so it answers at once.")
         constraint = self._constraint(chosen, prefill_text(messages))
@@ -189,7 +202,7 @@ class LLM:
         self._refuse_if_huge(
             str(clean_tools(tools)), *(each["content"] for each in cleaned if each["role"] == "system")
         )
-        self._refuse_if_huge(*(each["content"] for each in cleaned[-1:]))
+        self._refuse_if_huge(*(each["content"] for each in (cleaned[-1:] if drop_old_turns else cleaned)))
         encode = partial(self.prompt_tokens, think=think, tools=tools)
         if drop_old_turns:
             room = self.context // 4 if chosen.max_tokens is None else min(chosen.max_tokens, self.context // 2)
@@ -197,14 +210,21 @@ class LLM:
         else:
             prompt, cut, dropped, superseded = encode(messages), turns.Cut(), 0, None
         begun = self._template.prefill(messages, think=think, tools=tools)
-        stream = ReplyStream(
-            self.tokenizer, chosen.stop, None if constraint else prompt, None if constraint else tools, begun
-        )
+        if constraint:
+            stream = ReplyStream(self.tokenizer, (), prompt if think else None, None, begun, verbatim=True)
+        else:
+            stream = ReplyStream(self.tokenizer, chosen.stop, prompt, tools, begun)
         generation = self._generation(prompt, chosen, self.tokenizer, constraint, stream)
         if think is False and not constraint and not begun:  # the prompt only asks, and a model may think all the same
             spellings = (self.tokenizer.encode(marker, special=True) for marker in THINKING)
             if openings := [ids[0] for ids in spellings if len(ids) == 1]:
                 generation.sampler.ban_opening(openings, self.tokenizer.piece)
+            thinking_budget = 0  # a marker of several tokens cannot be banned, so its block is closed at once
+        if think if constraint else thinking_budget is not None:
+            opening = self._template.thinking_opening(tools) if constraint else None
+            generation.sampler.gate = ThinkingGate(
+                self._marker_tokens, self.tokenizer.end_tokens, stream.awaited_closing, thinking_budget, opening
+            )
         if superseded is not None:
             self.notify(f"The context ({self.context} tokens) is full: the {dropped} oldest messages are left out.")
             generation.supersedes, self._cuts = superseded, [*self._cuts, cut][-REMEMBERED_CUTS:]
@@ -315,7 +335,7 @@ class LLM:
 
     def _refuse_if_huge(self, *texts: str) -> None:
         """Megabytes take seconds to tokenize, and their length alone shows that they cannot fit."""
-        size = sum(len(text.strip()) for text in texts)
+        size = sum(len(text) for text in texts)
         if size > LONGEST_CONTROL * self.context:
             least = size // max(LONGEST_CONTROL, *map(len, self.tokenizer.token_bytes))
             if least > self.context:
@@ -331,6 +351,10 @@ class LLM:
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._file, self.tokenizer, self.vision.spell)
+
+    @cached_property
+    def _marker_tokens(self) -> MarkerTokens:
+        return MarkerTokens(self.tokenizer)
 
     @cached_property
     def _schema_vocabulary(self) -> "Vocabulary":

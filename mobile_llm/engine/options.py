@@ -21,6 +21,7 @@ RANDOM_SEED = -1  # as in llama.cpp, and so in the apps that are written for it
 class Options:
     max_tokens: int | None = None
     temperature: float = 0.7
+    dynatemp_range: float = 0.0  # by which the temperature falls where the model is sure, and rises where it is not
     top_k: int = 40  # 0 for all
     top_p: float = 1.0
     min_p: float = 0.0
@@ -69,6 +70,7 @@ PENALTY = Rule("a number from -2 to 2", number(-2, 2))
 RULES = {
     "max_tokens": COUNT,
     "temperature": Rule("a number from 0 to 1000", number(0, 1000)),
+    "dynatemp_range": Rule("a number from 0 to 1000", number(0, 1000)),
     "top_k": COUNT,
     "top_p": SHARE,
     "min_p": SHARE,

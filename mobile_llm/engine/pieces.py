@@ -40,6 +40,10 @@ class Detokenizer:
         self._recent: list[Delta] = []  # the last three, in which a sentence's end is looked for
         self._on_low_battery = 0  # tokens
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stream.stop_string if self._stream else None
+
     def push(self, sampled: Sampled, low_battery: bool) -> tuple[Piece, str | None]:
         """The token's piece, and the finish reason if it is the last."""
         reason, delta = sampled.finish_reason, Delta()

@@ -31,6 +31,11 @@ class Reply(Iterator[Piece]):
         return self._reason or ("cancelled" if self._generation.cancelled else None)
 
     @property
+    def stop_string(self) -> str | None:
+        """The one of `stop` that ended it."""
+        return self._generation.detokenizer.stop_string
+
+    @property
     def text(self) -> str:
         return "".join(self._text)
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.engine.options import RANDOM_SEED, Options
+from mobile_llm.engine.thinking import ThinkingGate
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Floats
 from mobile_llm.runtime.executable import Candidates
@@ -39,7 +40,7 @@ class Sampler:
         end_tokens: Collection[int] = (),
     ) -> None:
         self.options, self.vocabulary, self.constraint, self.end_tokens = options, vocabulary, constraint, end_tokens
-        greedy = options.temperature < GREEDY_BELOW
+        greedy = options.temperature + options.dynatemp_range < GREEDY_BELOW
         self.temperature = 1.0 if greedy else float(options.temperature)
         self.top_k = 1 if greedy else min(options.top_k or vocabulary, vocabulary)
         # As a string, since an int loses its sign.
@@ -57,6 +58,7 @@ class Sampler:
             self.offsets[list(banned)] = -np.inf
         self.largest_offset = np.float32(max([0, *options.logit_bias.values()]))
 
+        self.gate: ThinkingGate | None = None
         self.lifted: dict[int, float] = {}  # the offsets that tokens get back once the reply has opened
         self.spell: Callable[[int], bytes] = lambda token: b""
 
@@ -76,13 +78,21 @@ class Sampler:
 
     def choose(self, candidates: Candidates, all_logits: Callable[[], Floats]) -> int:
         """Changes nothing, so it may be asked again after a device's failure."""
+
+        def draw(constraint: "Constraint | None" = None) -> int:
+            token = self._from_candidates(candidates, constraint)
+            return self._from_all(all_logits(), constraint) if token is None else token
+
+        if self.options.dynatemp_range and self.top_k > 1:
+            self.temperature = self._dynamic_temperature(all_logits())
+        if self.gate and (token := self.gate.choose(draw, self._is_in_schema)) is not None:
+            return token
         if self.constraint and self.constraint.room >= 0:  # inside a string
             best = self._likeliest(candidates, all_logits)
             closing = self.constraint.closing_instead(best, best in self.end_tokens)
             if closing is not None and self.options.logit_bias.get(closing, 0) >= 0:
                 return closing
-        token = self._from_candidates(candidates)
-        return self._from_all(all_logits()) if token is None else token
+        return draw(self.constraint)
 
     def accept(self, token: int) -> None:
         """Move on to the next position."""
@@ -100,8 +110,22 @@ class Sampler:
             self.repeats[token] += 1
             if len(self.window) > self.options.repeat_last_n:
                 self.repeats[self.window.popleft()] -= 1
-        if self.constraint and token not in self.end_tokens:
+        before_answer = self.gate and self.gate.accept(token, self._is_in_schema)
+        if self.constraint and token not in self.end_tokens and not before_answer:
             self.constraint.advance(token)
+
+    def _is_in_schema(self, token: int) -> bool:
+        return self.constraint is not None and self.constraint.allows(token)
+
+    def _dynamic_temperature(self, logits: Floats) -> float:
+        """From the bottom of its range to the top, as the entropy of the top-k goes from none to the most possible."""
+        values = np.partition(self._adjusted(logits, slice(None)), -self.top_k)[-self.top_k :].astype(np.float64)
+        shares = np.exp(values - values.max())
+        shares = shares[shares > 0] / shares.sum()
+        doubt = float(-(shares * np.log(shares)).sum()) / math.log(self.top_k)
+        middle, spread = self.options.temperature, self.options.dynatemp_range
+        lowest = max(0.0, middle - spread)
+        return max(lowest + (middle + spread - lowest) * doubt, GREEDY_BELOW)
 
     def _likeliest(self, candidates: Candidates, all_logits: Callable[[], Floats]) -> int:
         """After bias and penalties, and whatever the schema allows."""
@@ -127,7 +151,7 @@ class Sampler:
         raised = max(floor, self._penalised(np.array([floor]))[0]) + self.largest_offset
         return float(np.nextafter(raised, np.float32(np.inf)))
 
-    def _from_candidates(self, candidates: Candidates) -> int | None:
+    def _from_candidates(self, candidates: Candidates, constraint: "Constraint | None") -> int | None:
         values = self._adjusted(candidates.logits, candidates.tokens)
         order = np.lexsort((candidates.tokens, -values))
         tokens, ranked = candidates.tokens[order], values[order]
@@ -136,13 +160,13 @@ class Sampler:
         else:
             ceiling = self._ceiling(candidates.logits.min())
             ranked = ranked[: np.count_nonzero(ranked >= ceiling)]
-        if not self.constraint:
+        if not constraint:
             rank = self._bounded_rank(ranked, ceiling, self.vocabulary - len(ranked))
             return None if rank is None else int(tokens[rank])
         allowed: list[int] = []
         ids = tokens.tolist()
         for start, stop in ((0, min(FIRST_TESTED, len(ranked))), (FIRST_TESTED, len(ranked))):
-            allowed += [index for index in range(start, stop) if self._allows(self.constraint, ids[index])]
+            allowed += [index for index in range(start, stop) if self._allows(constraint, ids[index])]
             untested = float(ranked[stop]) if stop < len(ranked) else ceiling
             rank = self._bounded_rank(ranked[allowed], untested, self.vocabulary - stop)
             if rank is not None:
@@ -163,12 +187,12 @@ class Sampler:
         heaviest = math.exp((ceiling - float(ranked[0])) / self.temperature) * 1.001 if unseen else 0.0  # for rounding
         return self._rank(self._weights(ranked, ranked[0]), heaviest, 0.0, unseen * heaviest)
 
-    def _from_all(self, logits: Floats) -> int:
+    def _from_all(self, logits: Floats, constraint: "Constraint | None") -> int:
         values = self._adjusted(logits, slice(None))
         tokens = None
-        if self.constraint:
-            allowed = self.constraint.mask().copy()
-            allowed[[token for token in self.end_tokens if token < self.vocabulary]] = self.constraint.complete
+        if constraint:
+            allowed = constraint.mask().copy()
+            allowed[[token for token in self.end_tokens if token < self.vocabulary]] = constraint.complete
             tokens = np.flatnonzero(allowed)
             values = values[tokens]
         top = values.max(initial=-np.inf)

@@ -87,6 +87,10 @@ class ChatTemplate:
         _, thinking, text = split_prefill(clean_messages(messages))
         return _spell_prefill(thinking, text, self._compile(clean_tools(tools))[0].thinking_opening, think)
 
+    def thinking_opening(self, tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        """The marker with which the model would begin to think."""
+        return self._compile(clean_tools(tools))[0].thinking_opening or "<think>"
+
     @property
     def can_think(self) -> bool:
         """Whether the template has a switch or a marker for thinking."""

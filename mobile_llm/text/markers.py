@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}  # opening: closing
+CHANNEL, CHANNEL_END = "<|channel>thought", "<channel|>"  # Gemma 4 writes these anywhere, and never as prose
+THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]", CHANNEL: CHANNEL_END}  # opening: closing
 THINKING_MARKERS = (*THINKING, *THINKING.values())
 
 
@@ -29,6 +30,9 @@ class Scanner:
         self._whole = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
         self._first_characters = {marker[0] for marker in self._markers}
         self.held = ""
+
+    def would_find(self, text: str) -> bool:
+        return self._whole.search(self.held + text) is not None
 
     def feed(self, text: str, last: bool = False) -> tuple[str, str | None, str]:
         """Returns (the text before a marker, the marker or None, the text after it)."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mobile_llm.text.arguments import Unfinished
-from mobile_llm.text.markers import THINKING, THINKING_MARKERS, Scanner, open_thinking
+from mobile_llm.text.markers import CHANNEL, CHANNEL_END, THINKING, THINKING_MARKERS, Scanner, open_thinking
 from mobile_llm.text.messages import clean_tools
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.text.tool_calls import BARE, CALL_MARKERS, FORMATS, CallFormat, ToolCall, bare_openings
@@ -15,7 +15,6 @@ _PROMPT_TAIL = 24  # tokens: enough for an opening marker spelled a byte at a ti
 _CALL_HEAD = 512  # characters within which a call with no marker shows itself
 _CALL_RETRIES = 32  # how often a call's strings may quote its closing marker; each costs a parse
 _SURROGATES = range(0xD800, 0xE000)
-_CHANNEL, _CHANNEL_END = "<|channel>thought", "<channel|>"  # Gemma 4 writes these anywhere, and never as prose
 
 
 @dataclass
@@ -31,6 +30,7 @@ class ReplyStream:
     """Without `chat_prompt`, the ids that the reply continues, everything is text. Calls are read only with `tools`.
 
     `prefill` is the end of the prompt that already belongs to the reply. It sets the state, and is not given again.
+    A `verbatim` answer, which may follow thinking, has no markup in it.
     The reply passes through states, each a method that takes text and returns what is left for the next one.
     """
 
@@ -41,8 +41,9 @@ class ReplyStream:
         chat_prompt: Sequence[int] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         prefill: str = "",
+        verbatim: bool = False,
     ) -> None:
-        self.stopped = False  # a stop string has ended the text
+        self.stop_string: str | None = None  # that has ended the text
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = self._markup_stops = Scanner(())
@@ -57,7 +58,8 @@ class ReplyStream:
         self._markers: dict[int, bytes] = {}  # control tokens that are markup, and so must be seen
         self._cut_short = False  # the reply ended at a limit, and not by the model's choice
         self._echo = 0  # characters of the prefill that are still held back
-        self._openings = [] if chat_prompt is None else [_CHANNEL, _CHANNEL_END, *(FORMATS if self._tools else ())]
+        plain = verbatim or chat_prompt is None
+        self._openings = [] if plain else [CHANNEL, CHANNEL_END, *(FORMATS if self._tools else ())]
         self._state: Callable[[str], str | None]
         self._read_text(trim=False)
         if chat_prompt is not None:
@@ -74,6 +76,14 @@ class ReplyStream:
     @property
     def in_thinking(self) -> bool:
         return self._state in (self._thinking, self._call_in_thinking)
+
+    @property
+    def awaited_closing(self) -> str | None:
+        return self._closing if self.in_thinking else None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int, last: bool = False) -> Delta:
         """With `last`, the delta includes what `finish` would give."""
@@ -97,13 +107,14 @@ class ReplyStream:
         spelt = {text: token for text, token in self._tokenizer.control.items() if any(text in each for each in stops)}
         hidden = {text: token for text, token in spelt.items() if text and token not in self._markers}
         self._symbols = {token: chr(code) for token, code in zip(hidden.values(), _SURROGATES, strict=False)}
-        early = []
+        self._spelled_stops = {}
         for stop in stops:
             symbolic = stop
             for text, token in hidden.items():
                 symbolic = symbolic.replace(text, self._symbols.get(token, text))
-            early += [symbolic] * (symbolic != stop or any(marker in stop for marker in markers))
-        self._markup_stops = Scanner(early)
+            if symbolic != stop or any(marker in stop for marker in markers):
+                self._spelled_stops[symbolic] = stop
+        self._markup_stops = Scanner(self._spelled_stops)
 
     def _pass_over(self, prefill: str) -> None:
         self._feed(prefill.encode(errors="replace"), False)
@@ -119,7 +130,8 @@ class ReplyStream:
             rest = self._state(rest)
         if self._last:
             self._say("" if self._calls or self.in_thinking else self._take_blank(), flush=True)
-        self.stopped |= stop is not None
+        if stop is not None and not self.stopped:
+            self.stop_string = self._spelled_stops[stop]
         return self._delta
 
     def _start(self, text: str) -> str | None:
@@ -195,14 +207,16 @@ class ReplyStream:
             self._say(self._take_blank())
         if not marker:
             return None
-        if marker == _CHANNEL:
+        if marker == CHANNEL:
             self._say(self._take_blank())
-            self._read_thinking(_CHANNEL_END)
-        elif marker != _CHANNEL_END:
+            self._read_thinking(CHANNEL_END)
+        elif marker != CHANNEL_END:
             self._read_call(FORMATS[marker])
         return rest
 
     def _read_call(self, form: CallFormat) -> None:
+        if not self._trim and self._stops.would_find("".join(self._blank)):  # white space that the call would drop
+            self._say(self._take_blank())
         self._state, self._scanner = self._call, Scanner([form.closing])
         self._form, self._retries = form, _CALL_RETRIES
 
@@ -258,6 +272,5 @@ class ReplyStream:
     def _say(self, text: str, flush: bool = False) -> None:
         text = self._without_echo(text)
         if not self.stopped and (text or flush):
-            text, stop, _ = self._stops.feed(text, flush)
+            text, self.stop_string, _ = self._stops.feed(text, flush)
             self._delta.text += text
-            self.stopped = stop is not None

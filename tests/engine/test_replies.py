@@ -250,7 +250,7 @@ def test_replies_and_scores_take_turns_and_close_ends_all():
         {"logit_bias": {5: float("inf")}},
         {"stop": [""]},
         {"stop": "x", "schema": {}},
-        {"think": True, "schema": {}},
+        {"thinking_budget": -1},
         {"think": "no"},
         {"logprobs": 21},
         {"temprature": 1},
