@@ -63,7 +63,9 @@ def _simulate(source: str, core: str, repeats: int) -> tuple[list[int], set[str]
     """The cycles of each path, and the forms of instructions that the core's model has no timing for."""
     command = [MCA, "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={repeats}", "-all-views=0", "-summary-view"]
     command.append("-skip-unsupported-instructions=lack-sched")
-    report = subprocess.run(command, input=source, capture_output=True, text=True, check=True)
+    report = subprocess.run(command, input=source, capture_output=True, text=True)
+    if report.returncode:
+        raise SystemExit(report.stderr)
     lacking = {_form(line) for line in re.findall(r"note: instruction:(.*)", report.stderr)}
     return [int(count) for count in re.findall(r"Total Cycles: +(\d+)", report.stdout)], lacking
 
@@ -88,4 +90,5 @@ def _listing(program: Path) -> dict[int, str]:
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     text = re.sub(r"0x\w+ <.*>", ".", re.sub(r" *//.*", "", text))
     text = re.sub(r"\t(bl|blr|svc)\t.*", "\tb\t.", text)
+    text = re.sub(r"(\tadrp?\t\w+), .*", r"\1, .", text)
     return {int(address, 16): line for address, line in re.findall(r"^ *(\w+): +\t(.*)", text, re.MULTILINE)}

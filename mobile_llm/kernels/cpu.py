@@ -107,7 +107,6 @@ CONFIGS = (
         macros=(("DOTPROD", "1"), ("I8MM", "1")),
         strips="cpu/arm_strips.cl",
         march="armv8.2-a+dotprod+i8mm",
-        together=2,
     ),
     CPUConfig(
         dot="dotprod",
@@ -116,7 +115,6 @@ CONFIGS = (
         macros=(("DOTPROD", "1"),),
         strips="cpu/arm_strips.cl",
         march="armv8.2-a+dotprod",
-        together=2,
     ),
     CPUConfig(dot="neon", needs=frozenset({"neon"}), instructions=ARM, together=2),
     CPUConfig(dot="portable", instructions=("cpu/portable.cl", "lookup.cl"), together=1),

@@ -51,12 +51,16 @@ INLINE words look_up(words nibbles, int high) {
 
 #ifdef DOTPROD
 
+// LLVM's own names are the same in every version, and unlike assembly they let it order the code for in-order cores.
+typedef VECTOR_OF(char, 16) sixteen;
+simd sdot(simd sums, sixteen a, sixteen b) __asm__("llvm.aarch64.neon.sdot.v4i32.v16i8");
+simd smmla(simd sums, sixteen a, sixteen b) __asm__("llvm.aarch64.neon.smmla.v4i32.v16i8");
+#define as_sixteen(x) __builtin_astype(x, sixteen)
+
 // Four rows, times four words of inputs, each taken from its place in one register.
 INLINE simd dot_four(simd sums, const uint4 *q, uint4 x, int largest) {
-    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(q[0]), "w"(x));
-    __asm__("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sums) : "w"(q[1]), "w"(x));
-    __asm__("sdot %0.4s, %1.16b, %2.4b[2]" : "+w"(sums) : "w"(q[2]), "w"(x));
-    __asm__("sdot %0.4s, %1.16b, %2.4b[3]" : "+w"(sums) : "w"(q[3]), "w"(x));
+#pragma unroll
+    for (int j = 0; j < 4; j++) sums = sdot(sums, as_sixteen(q[j]), as_sixteen((uint4)x[j]));
     return sums;
 }
 
@@ -84,6 +88,14 @@ INLINE simd dot_four(simd sums, const uint4 *q, uint4 x, int largest) {
 #endif
 
 #ifdef I8MM
+// smmla takes two rows and two tokens of 8 bytes each. For it, words j and j + 2 of a block are paired: afterwards the
+// first has both for rows 0 to 3, and the second for rows 4 to 7.
+#define PAIRS_WORDS
+INLINE void pair_words(words *a, words *b) {
+    words low = __builtin_shufflevector(*a, *b, 0, 8, 1, 9, 2, 10, 3, 11);
+    *b = __builtin_shufflevector(*a, *b, 4, 12, 5, 13, 6, 14, 7, 15), *a = low;
+}
+
 // The low or the high 8 bytes of two registers. Left to itself, clang takes two moves for the low.
 INLINE simd zip(simd a, simd b, int high) {
     simd both;
@@ -92,20 +104,18 @@ INLINE simd zip(simd a, simd b, int high) {
     return both;
 }
 
-// smmla takes two tokens and two rows of 8 bytes each, and gives [token][row]. Pairing the rows' words does not
-// depend on the token, so it happens once for a block.
+// All the lanes of a token's sums must start alike. Each of `squares` is [token][row], for two of each.
 INLINE void dot_two_tokens(ints *sums, const words *q, int count, const uint *x) {
-    simd squares[4];
+    simd start = (simd)(sums[0].lo.lo, sums[1].lo.lo), squares[4] = {start, start, start, start};
 #pragma unroll
-    for (int pair = 0; pair < 4; pair++)
-        squares[pair] = (simd)(sums[0][2 * pair], sums[0][2 * pair + 1], sums[1][2 * pair], sums[1][2 * pair + 1]);
+    for (int j = 0; j < count; j += 4) {
+        uint4 first = *(const uint4 *)(x + j), second = *(const uint4 *)(x + Q8_WORDS + j);
+        uint4 tokens[2] = {__builtin_shufflevector(first, second, 0, 2, 4, 6), __builtin_shufflevector(first, second, 1, 3, 5, 7)};
 #pragma unroll
-    for (int j = 0; j < count; j += 2) {
-        simd tokens = zip(*(const simd *)(x + j / 4 * 4), *(const simd *)(x + 12 + j / 4 * 4), j % 4);
+        for (int i = 0; i < 2; i++) {
+            uint4 rows[4] = {q[j + i].lo, q[j + i].hi, q[j + i + 2].lo, q[j + i + 2].hi};
 #pragma unroll
-        for (int pair = 0; pair < 4; pair++) {
-            uint4 rows = (uint4)(q[j][2 * pair], q[j + 1][2 * pair], q[j][2 * pair + 1], q[j + 1][2 * pair + 1]);
-            __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(squares[pair]) : "w"(tokens), "w"(rows));
+            for (int pair = 0; pair < 4; pair++) squares[pair] = smmla(squares[pair], as_sixteen(tokens[i]), as_sixteen(rows[pair]));
         }
     }
 #pragma unroll
@@ -115,7 +125,8 @@ INLINE void dot_two_tokens(ints *sums, const words *q, int count, const uint *x)
 
 INLINE void dot_tokens(ints *sums, int tokens, const words *q, int count, const uint *x, int largest) {
 #ifdef I8MM
-    if (tokens == 2) return dot_two_tokens(sums, q, count, x);
+    if (tokens == 4) dot_two_tokens(sums + 2, q, count, x + 2 * Q8_WORDS);
+    if (tokens >= 2) return dot_two_tokens(sums, q, count, x);
 #endif
 #pragma unroll
     for (int j = 0; j < count; j += 4) {

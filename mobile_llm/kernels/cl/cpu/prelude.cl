@@ -79,6 +79,8 @@ INLINE ints max_ints(ints a, ints b) { return a > b ? a : b; }
 #define FETCH_AHEAD(cursor, count) \
     _Pragma("unroll") for (int line = 0; line < (count) * VECTOR * 4; line += 64) stream_line(cursor, AHEAD + line)
 
+#define ROUNDER 12582912.0f  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+
 #define row_within(row, rows) MIN(row, ((rows) - 1) & -VECTOR)  // a vector past a matrix's end repeats its last rows
 
 #define fetch_line(pointer) __builtin_prefetch(pointer)

@@ -25,7 +25,5 @@ typedef struct {
 typedef VECTOR_OF(ushort, 2 * VECTOR) halfwords;
 typedef VECTOR_OF(ulong, VECTOR / 8) runs;  // of 8 codes
 
-#define ROUNDER 12582912.0f  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-
 // The `share`-th run of this many cache lines, for the L2 cache.
 #define fetch_lines(from, share, lines) EACH_OF(line, lines, __builtin_prefetch((const char *)(from) + 64 * ((share) * (lines) + line), 0, 2))
