@@ -29,6 +29,7 @@ from mobile_llm.weights.quants.layout import layout_of
 
 LOUD = 1e5  # beyond half precision
 LOUD_HEAD = 300.0  # in queries and keys, whose product is then beyond it too
+MOST_TOKENS = 1024  # of any step: a picture's thousands would take the reference a gigabyte
 ENCODER_TOKENS = 512  # enough for every kind of page; the reference's time grows with their square
 WRONG = 1e9  # the error of a result that is not a number, a guard value overwritten, or a wrong choice of candidates
 CHOOSING_KERNELS = ("top_peaks", "top_select")
@@ -66,7 +67,8 @@ def steps(config: KernelConfig, buckets: list[int], op: Op) -> Iterator[Step]:
         return
     if not op.state:
         for bucket in buckets:
-            yield from (Step(bucket, ragged[bucket]), Step(bucket, bucket, loud=True))
+            tokens = min(bucket, MOST_TOKENS)
+            yield from (Step(bucket, tokens * 5 // 8 | 1), Step(bucket, tokens, loud=True))
         return
     chunk, few = buckets[-1], max(bucket for bucket in buckets if bucket <= FEW_TOKENS)
     early = [Step(bucket, count) for bucket in buckets for count in (ragged[bucket], bucket)]
@@ -152,8 +154,8 @@ class Check:
         attends = isinstance(op, ops.Attention | ops.EncoderAttention)
         reference.int8_attention = any(launch.kernel.name == "attention_pack" for launch in work.launches)
         # Every token of an encoder would see a loud key, and its scores would be ill-conditioned.
-        only_loud = op.q if isinstance(op, ops.EncoderAttention) else None
-        reference.values = self._feed(work, step, step.count, heads=attends, only_loud=only_loud)
+        only_loud, rotation = (op.q, op.rotation) if isinstance(op, ops.EncoderAttention) else (None, None)
+        reference.values = self._feed(work, step, step.count, heads=attends, only_loud=only_loud, rotation=rotation)
         self._launch(work.launches, batch)
         for result, holder in work.results:
             expected, allowed = reference.expect(result)
@@ -208,14 +210,24 @@ class Check:
         return True
 
     def _feed(
-        self, work: Work, step: Step, count: int, *, heads: bool, only_loud: Op | None = None
+        self,
+        work: Work,
+        step: Step,
+        count: int,
+        *,
+        heads: bool,
+        only_loud: Op | None = None,
+        rotation: Op | None = None,
     ) -> dict[Op, Floats]:
         """Writes inputs that int8 holds exactly, so that no rounding of them needs an allowance, and guards results."""
         images = {_buffer(holder): values.guarded(_buffer(holder)) for _, holder in work.inputs + work.results}
         known: dict[Op, Floats] = {}
         bf16 = any(launch.kernel.name == "round_bf16" for launch in work.launches)
         for op, holder in work.inputs:
-            if op not in known:
+            if op is rotation:  # any other values would also stretch the queries and keys
+                angles = self.rng.uniform(-np.pi, np.pi, (count, op.width // 2))
+                known[op] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+            elif op not in known:
                 known[op] = self._draw(count, op.width, step.loud and only_loud in (None, op), heads, bf16)
             cells = self._cells(images[_buffer(holder)], holder, step.bucket, known[op].shape)
             cells[...] = known[op].view(np.uint32) if isinstance(holder, Place) else values.to_q8(known[op])

@@ -1,5 +1,6 @@
 """A program taken apart by operation, so that each distinct kernel can run alone on inputs of the host's choosing."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 from mobile_llm.compiler.builder import Builder
@@ -14,6 +15,7 @@ from mobile_llm.selection.targets import Target
 
 # Ragged. A shorter head may be given another kernel, so the first that serves is taken.
 HEAD_ROWS = (4133, 16411, 65557)
+SHORT_BUCKET = 512  # in place of an encoder's, where that changes no kernel
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,12 @@ class Trials:
 
 
 def graph_to_check(target: Target, graph: Graph, program: Program, kv: KVType) -> Graph:
-    """The synthetic model with the shortest head whose trials launch the very kernels of the model's program."""
+    """The synthetic model with the shortest head and bucket whose trials launch the very kernels of the program."""
     vocabulary = graph.vocabulary if graph.head else 0
-    for rows in [*(rows for rows in HEAD_ROWS if rows < vocabulary), vocabulary]:
-        candidate = synthetic_model(graph, rows, window=WINDOW)
+    shorter = [(SHORT_BUCKET,)] if graph.buckets and graph.buckets[0] > SHORT_BUCKET else []
+    heads = [*(rows for rows in HEAD_ROWS if rows < vocabulary), vocabulary]
+    for rows, buckets in itertools.product(heads, [*shorter, graph.buckets]):
+        candidate = replace(synthetic_model(graph, rows, window=WINDOW), buckets=buckets)
         if kernels_of(take_apart(target, candidate, kv).launches) == kernels_of(program.launches):
             return candidate
     raise DeviceError("the self-check cannot reach all of its kernels")
