@@ -25,6 +25,7 @@ from mobile_llm.text.messages import PicturePart
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights import companions
 from mobile_llm.weights.companions import ProjectorFile
+from mobile_llm.weights.narrowing import FLOAT_TYPES
 from mobile_llm.weights.stored_model import Progress
 
 KEPT_BYTES = 48 << 20  # of embeddings, beyond those of the prompts that are held
@@ -57,7 +58,9 @@ class Vision:
         with self._lock:
             if self._opened is None:
                 file = ProjectorFile(self._path())
-                self._opened = file, self._checked(file, projectors.load(file))
+                # Beside a quantised model, int8 adds little to the error. A model in floats gets the file's own types.
+                int8 = any(matrix.type not in FLOAT_TYPES for matrix in self._model.graph.matrices)
+                self._opened = file, self._checked(file, projectors.load(file, int8=int8))
             return self._opened
 
     def spell(self, parts: Sequence[PicturePart], tokenizer: Tokenizer) -> tuple[str, list[list[str | list[int]]]]:

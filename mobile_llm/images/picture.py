@@ -26,6 +26,7 @@ Filter = Literal["bilinear", "bicubic", "lanczos"]
 MOST_PIXELS = 1 << 26  # that are ever decoded, at 4 bytes each
 MOST_JPEG_PIXELS = 1 << 28  # a JPEG can be decoded at a half, a quarter or an eighth of its size
 SPARE_DETAIL = 1.5  # it is decoded at no less than this many times the size that is needed
+HUGE_PIXELS, HUGE_DETAIL = 1 << 25, 0.9  # but for the sake of memory a huge one at only about that size
 ORIENTATION = 0x0112
 # By the value of that EXIF tag. From 5 on, width and height change places.
 UPRIGHT = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
@@ -64,7 +65,8 @@ class Picture:
         from PIL.Image import Resampling
 
         scale = max(tile.resizes[0][axis] / (page[2 + axis] - page[axis]) for page, tile in wanted for axis in (0, 1))
-        image, resampling = self._decode(scale * SPARE_DETAIL), Resampling[filter.upper()]
+        scale *= HUGE_DETAIL if math.prod(self.size) > HUGE_PIXELS else SPARE_DETAIL
+        image, resampling = self._decode(scale), Resampling[filter.upper()]
         across, down = image.width / self.size[0], image.height / self.size[1]
         made: dict[tuple[Box, tuple[Size, ...]], Image] = {}
         for page, tile in wanted:

@@ -11,20 +11,24 @@ from mobile_llm.compiler.ops import Activate, Activation, Add, EncoderAttention,
 from mobile_llm.graph import Floats, Op
 from mobile_llm.images.picture import Filter, Pixels
 from mobile_llm.images.tiles import Detail, Size, Tile
+from mobile_llm.kernels.config import round_up
 from mobile_llm.models.layers import linear
 from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_LAYERS, Block, Source, Tensors
 from mobile_llm.weights.gguf_file import GGUFFile
+from mobile_llm.weights.narrowing import BLOCK, narrowed
+from mobile_llm.weights.tensor import Tensor
 
 MAX_SIDE = 4096  # pixels
 MAX_PATCHES = 8192  # of a tile
 
 
 class VisionSource(Source):
-    """An mmproj file. Its tensors for sound are left alone."""
+    """An mmproj file. Its tensors for sound are left alone. With `int8`, the layers' matrices are read as Q8_0."""
 
-    def __init__(self, file: GGUFFile) -> None:
+    def __init__(self, file: GGUFFile, int8: bool) -> None:
         Tensors.__init__(self, file, "", dict(file.tensors), 0.0)
         self.architecture, self.keys_read = "clip.vision", set()
+        self.int8 = int8
         self.eps = self.number("attention.layer_norm_epsilon", most=1.0)
         self.width, self.layers = self.count("embedding_length"), self.count("block_count", most=MAX_LAYERS)
         self.patch, self.side = self.count("patch_size", most=64), self.count("image_size", most=MAX_SIDE)
@@ -50,6 +54,13 @@ class VisionSource(Source):
 
     def rows(self, name: str) -> int:
         return self.tensor(f"{name}.weight", None, None).rows
+
+    def layer_product(self, block: Block, x: Op, rows: dict[str, int]) -> Matmul:
+        product = linear(block, x, rows)
+        return replace(product, weights=tuple(self.matrix(each, *each.shape) for each in product.weights))
+
+    def matrix(self, stored: Tensor, rows: int, cols: int) -> Tensor:
+        return narrowed(stored, rows, cols) if self.int8 and cols % BLOCK == 0 else stored
 
     def _colour(self, key: str, least: float) -> Floats:
         values = self.get(key, np.ndarray).astype(np.float32)
@@ -133,15 +144,24 @@ def encoder(model: VisionSource, patches: Op, rotation: Op | None = None) -> Op:
     width, size = model.width, model.head_size
     for block in model.blocks:
         rows = {"attn_qkv": 3 * width} if block.has("attn_qkv.weight") else {f"attn_{each}": width for each in "qkv"}
-        q, k, v = linear(block, layer_norm(block, "ln1", x), rows).split(width, width, width)
+        q, k, v = model.layer_product(block, layer_norm(block, "ln1", x), rows).split(width, width, width)
         heads = EncoderAttention(q, k, v, size, size**-0.5, rotation=rotation)
-        x = Add(x, linear(block, heads, {"attn_out": width}))
-        # Files from before May 2025 have these two names the wrong way round.
-        swapped = block.tensor("ffn_up.weight", None, None).cols != width
-        first, second = ("ffn_down", "ffn_up") if swapped else ("ffn_up", "ffn_down")
-        block.tensor(f"{second}.weight", width, None)
-        x = Add(x, mlp(block, layer_norm(block, "ln2", x), first, second, "gelu"))
+        x = Add(x, model.layer_product(block, heads, {"attn_out": width}))
+        x = Add(x, feed_forward(model, block, layer_norm(block, "ln2", x)))
     return layer_norm(model, "v.post_ln", x)
+
+
+def feed_forward(model: VisionSource, block: Block, x: Op) -> Op:
+    # Files from before May 2025 have these two names the wrong way round.
+    swapped = block.tensor("ffn_up.weight", None, None).cols != x.width
+    first, second = ("ffn_down", "ffn_up") if swapped else ("ffn_up", "ffn_down")
+    up = block.tensor(f"{first}.weight", None, x.width)
+    down = block.tensor(f"{second}.weight", x.width, up.rows)
+    # SigLIP's 4304 values are not whole blocks. Those that are added stay 0.
+    hidden = round_up(up.rows, BLOCK) if model.int8 and x.width % BLOCK == 0 else up.rows
+    bias = np.pad(block.floats(f"{first}.bias", up.rows), (0, hidden - up.rows))
+    activated = Activate(Matmul(x, (model.matrix(up, hidden, x.width),), bias), "gelu")
+    return Matmul(activated, (model.matrix(down, x.width, hidden),), block.floats(f"{second}.bias", x.width))
 
 
 def fixed_positions(model: VisionSource, merge: int) -> Callable[[int, int], dict[str, Floats]]:

@@ -1,5 +1,6 @@
 """Each projector, and the model that reads its pictures, against transformers' processor and model."""
 
+import os
 import zlib
 
 import gguf
@@ -11,12 +12,17 @@ from support.pictures import PROJECTORS, SIZES, drawn, expected, opened, part_of
 from support.tiny_models import relative_error
 
 from mobile_llm import LLM, MobileLLMError
+from mobile_llm.engine import vision
 from mobile_llm.engine.picture_tokens import spans_of
+from mobile_llm.graph import Graph
 from mobile_llm.models import projectors
 from mobile_llm.weights.companions import ProjectorFile
+from mobile_llm.weights.narrowing import narrowed
+from mobile_llm.weights.tensor import Tensor
 
+DEVICE = os.environ.get("MOBILE_LLM_TEST_DEVICE", "cpu")
 each_projector = pytest.mark.parametrize("name", PROJECTORS)
-on_devices = pytest.mark.parametrize("device", ["numpy", pytest.param("cpu", marks=pytest.mark.slow)])
+on_devices = pytest.mark.parametrize("device", ["numpy", pytest.param(DEVICE, marks=pytest.mark.slow)])
 
 
 def alone(image):
@@ -28,6 +34,25 @@ def alone(image):
 def test_embeddings_and_logits_are_those_of_transformers(name, device):
     errors = pictures.errors(name, device=device)
     assert max(errors) < 5e-3, errors
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3vl_merger"])
+def test_beside_a_quantised_model_the_layers_take_int8(name, monkeypatch):
+    """Their feed-forward layers are not whole blocks wide."""
+    monkeypatch.setattr(vision, "FLOAT_TYPES", ())
+    with opened(name) as llm:
+        error = relative_error(pictures.embeddings(llm, SIZES[1]), expected(name)["embeddings1"])
+        matrices = Graph({"hidden": llm.vision.open()[1].encoder}).matrices
+    assert error < 0.02 and {each.type.name for each in matrices if ".blk." in each.name} == {"Q8_0"}
+
+
+@pytest.mark.parametrize("type", ["F16", "Q8_0", "Q4_0"])
+def test_a_narrowed_matrix_is_its_values_and_zeros(type):
+    kind, values = gguf.GGMLQuantizationType[type], np.random.default_rng(0).standard_normal((5, 64), np.float32)
+    stored = Tensor.from_array("m", kind, values.shape, gguf.quants.quantize(values, kind))
+    wide = narrowed(stored, 9, 96)
+    found = np.concatenate([wide.floats(start, start + 3) for start in (0, 3, 6)])
+    assert found == pytest.approx(np.pad(stored.floats(), [(0, 4), (0, 32)]), abs=float(np.abs(values).max()) / 240)
 
 
 @each_projector

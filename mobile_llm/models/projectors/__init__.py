@@ -21,10 +21,10 @@ def type_of(file: GGUFFile) -> str:
     return name
 
 
-def load(file: GGUFFile) -> Projector:
+def load(file: GGUFFile, *, int8: bool = False) -> Projector:
     """Check the file and build its operations."""
     module = importlib.import_module(f"{__name__}.{type_of(file)}")
-    source = VisionSource(file)
+    source = VisionSource(file, int8)
     projector = module.build(source)
     source.check_all_used()
     return projector

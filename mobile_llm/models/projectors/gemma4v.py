@@ -21,14 +21,16 @@ def build(model: vit.VisionSource) -> vit.Projector:
     x = Add(vit.embed_patches(model), Input("positions", width))
     v_norm = np.ones(size, np.float32)
     for block in model.blocks:
-        q, k, v = clipped(block, norm(block, "ln1", x), "attn_q", "attn_k", "attn_v", rows=width)
+        q, k, v = clipped(model, block, norm(block, "ln1", x), "attn_q", "attn_k", "attn_v", rows=width)
         heads = EncoderAttention(
             q, k, v, size, 1.0, rotation=rotation, rotation_axes=2, v_norm=v_norm, **qk_norms(block)
         )
-        x = Add(x, norm(block, "attn_post_norm", clipped(block, heads, "attn_out", rows=width)[0]))
+        x = Add(x, norm(block, "attn_post_norm", clipped(model, block, heads, "attn_out", rows=width)[0]))
         hidden = block.tensor("ffn_up.weight", None, width).rows
-        gate, up = clipped(block, norm(block, "ln2", x), "ffn_gate", "ffn_up", rows=hidden)
-        x = Add(x, norm(block, "ffn_post_norm", clipped(block, Gate(up, gate, "gelu"), "ffn_down", rows=width)[0]))
+        gate, up = clipped(model, block, norm(block, "ln2", x), "ffn_gate", "ffn_up", rows=hidden)
+        x = Add(
+            x, norm(block, "ffn_post_norm", clipped(model, block, Gate(up, gate, "gelu"), "ffn_down", rows=width)[0])
+        )
 
     table = model.tensor("v.position_embd.weight", 2, None, width)  # for x, then for y
     if table.shape[1] < BUDGETS[-1] * merge:
@@ -60,7 +62,7 @@ def build(model: vit.VisionSource) -> vit.Projector:
     )
 
 
-def clipped(block: Block, x: Op, *names: str, rows: int) -> list[Op]:
+def clipped(model: vit.VisionSource, block: Block, x: Op, *names: str, rows: int) -> list[Op]:
     """x times each of the named weights, with the bounds that the file gives for its input and its output."""
 
     def clamp(x: Op, name: str, side: str) -> Op:
@@ -69,7 +71,7 @@ def clipped(block: Block, x: Op, *names: str, rows: int) -> list[Op]:
         return made.setdefault((x, *bounds), Clamp(x, *bounds)) if len(bounds) == 2 else x
 
     made: dict[tuple[object, ...], Op] = {}
-    return [clamp(linear(block, clamp(x, name, "input"), {name: rows}), name, "output") for name in names]
+    return [clamp(model.layer_product(block, clamp(x, name, "input"), {name: rows}), name, "output") for name in names]
 
 
 def tile(size: Size, detail: Detail, unit: int) -> Tile:
