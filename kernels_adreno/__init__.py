@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 from mobile_llm.device.profile import Profile
+from mobile_llm.kernels.config import MatrixShape, power_of_two_below
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUConfig, axis, for_each_dot
 
 WAVE = 64
+TILES = ((4, 8), (4, 16), (8, 8), (8, 16))  # rows and tokens of a lane in prefill
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,8 @@ class AdrenoConfig(GPUConfig):
     tile_rows: int = 64  # a quarter of a wave reads 256 bytes in a row
     lanes: int = WAVE
     float_tokens: int = 8
+    prefill_rows: int  # of a lane
+    prefill_tokens: int = 16
 
     @property
     def images(self) -> tuple[str, ...]:
@@ -32,12 +36,32 @@ class AdrenoConfig(GPUConfig):
     def signed_dot(self) -> bool:
         return False
 
+    @property
+    def token_tile(self) -> int:
+        return self.prefill_shape().tokens
+
+    @property
+    def prefill_words(self) -> int:
+        return min(super().prefill_words, 512 // (self.prefill_rows * self.prefill_tokens))
+
+    def prefill_shape(self) -> MatrixShape:
+        """A wave has one tile of tokens, whose span takes 276 bytes of local memory for each."""
+        row_lanes = min(WAVE, self.prefill_group)
+        token_lanes = self.prefill_group // row_lanes
+        tokens = power_of_two_below(min(self.prefill_tokens, self.local_bytes // (276 * token_lanes)))
+        rows = row_lanes * self.prefill_rows
+        return MatrixShape(self.prefill_rows, self.prefill_group, rows, tokens=tokens, token_lanes=token_lanes)
+
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         # Where 64-bit offsets are miscompiled, buffers are left to the float form.
         reads = self.dot != "float" and _has_images(profile) and "wide_offsets" not in profile.faults
         return [
             axis("image", False, True) if reads and not self.without_images else [],
-            axis("prefill_tokens", 8, 16 if self.roomy else 4, *[4] * (thorough and self.roomy)),
+            [
+                {"prefill_rows": rows, "prefill_tokens": tokens}
+                for rows, tokens in TILES
+                if self.roomy or rows * tokens <= 32
+            ],
             *super().axes(profile, thorough),
             axis("flush_every", 0, 10, 40) if thorough else [],
         ]
@@ -56,6 +80,8 @@ def configs(profile: Profile) -> list[GPUConfig]:
         roomy=roomy,
         group=4 * WAVE if roomy else 2 * WAVE,
         prefill_tokens=16 if roomy else 8,
+        chunk=512 if roomy else 256,
+        prefill_rows=8 if roomy else 4,
         few_rows=4 if roomy else 2,
     )
     return for_each_dot(plain, replace(plain, image=_has_images(profile)), profile, ("qcom", "khr"))

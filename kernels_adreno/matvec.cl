@@ -1,23 +1,23 @@
 // Decode on Adreno: 1 to 16 tokens times quantised matrices.
 //
-// A lane has VECTOR neighbouring rows and every SLICES-th step of their columns, so a quarter of a wave reads 256 bytes
+// A lane has VECTOR neighbouring rows and every `slices`-th step of their columns, so a quarter of a wave reads 256 bytes
 // in a row. Registers are plentiful, so a whole block is unpacked once and the tokens pass by it, each in a branch of
 // its own: two tokens then pay for two, and the arithmetic of each is exactly that of a single token.
 // gpu/slices.cl adds the slices in local memory, since the width of a subgroup cannot be trusted here.
-{% import "gpu/slices.cl" as slices with context %}
+{% import "gpu/slices.cl" as work with context %}
 {% import "gpu/unpack.cl" as unpack with context %}
 
-KERNEL void NAME(INPUTS x_q8, {{ slices.arguments() }}) {
+KERNEL void NAME(INPUTS x_q8, {{ work.arguments() }}) {
     {{ unpack.lookup_tables(TYPES) }}
     // q8 blocks lie as [block][token], 3 vectors each: 16 inputs, 16 more, and their scale and sums.
     const int next_block = {{ 3 if TOKENS == 1 else "3 * x_stride" }};
 
-    {% call(type, weights) slices.each_matrix() %}
+    {% call(type, weights) work.each_matrix() %}
     {% set step_size = type.layout.words * unpack.NEXT %}
     CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ step_size }};
     INPUT_CURSOR x = seek(x_q8, slice * {{ type.blocks }} * next_block + 3 * token);
 
-    for (int blocks_left = cols / 32 - slice * {{ type.blocks }}; blocks_left > 0; blocks_left -= {{ SLICES * type.blocks }}) {
+    for (int blocks_left = (cols >> 5) - slice * {{ type.blocks }}; blocks_left > 0; blocks_left -= slices * {{ type.blocks }}) {
         {{ unpack.step_scales(type, weights) }}
         CURSOR body = at + {{ type.layout.header * unpack.NEXT }};
 
@@ -27,7 +27,7 @@ KERNEL void NAME(INPUTS x_q8, {{ slices.arguments() }}) {
         {{ "for (uint run = 0; %d * run < min(blocks_left, %d); run++) " % (run, type.blocks) if rolled }}{
             {% for i in range(run) %}
             {
-                {{ unpack.quants(type, weights, 0, 8) }}
+                {{ unpack.quants(type, weights, 0, 8, for_inputs=true) }}
                 {% for g in range(type.groups) %}
                 {{ unpack.scales(type, weights, Variable("run") * run + i if rolled else i, g) }}
                 {% endfor %}
@@ -42,7 +42,7 @@ KERNEL void NAME(INPUTS x_q8, {{ slices.arguments() }}) {
                     // The quants are unsigned, so the products start by taking their offset back.
                     products = {{ "mul24(%d, %s)" % (-type.offset, unpack.input_sum(type, "metadata", g)) if type.offset else 0 }};
                     {% endif %}
-                    const uint4 x{{ half }} = fetch_inputs(x_q8, x + {{ 3 * t + half }});
+                    {{ unpack.inputs(type, "x%d" % half, "fetch_inputs(x_q8, x + %d)" % (3 * t + half)) }}
                     {% for row in unpack.ROWS %}
                     products.{{ row }} = {{ unpack.dot_half(half, row, "x%d" % half, "products." ~ row) }};
                     {% endfor %}
@@ -60,7 +60,7 @@ KERNEL void NAME(INPUTS x_q8, {{ slices.arguments() }}) {
             }
             {% endfor %}
         }
-        at += {{ SLICES * step_size }}, x += {{ (SLICES - 1) * type.blocks }} * next_block;
+        at += slices * {{ step_size }}, x += (slices - 1) * {{ type.blocks }} * next_block;
     }
     {% endcall %}
 }

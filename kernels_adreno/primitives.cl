@@ -10,6 +10,15 @@
 #define dot_word(quants, inputs, sum) (dot_4x8packed_su_int(inputs, quants) + sum)
 {% endif %}
 
+// A 32-bit product takes three instructions.
+#define small_mad(a, b, c) as_uint(mad24(as_int(a), as_int(b), as_int(c)))
+
+{% if HAS_HALF %}
+// For halves that may lose their subnormals.
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define four_halves(pairs) (float4)((float)as_half2(pairs.x).x, (float)as_half2(pairs.x).y, (float)as_half2(pairs.y).x, (float)as_half2(pairs.y).y)
+{% endif %}
+
 {% if IMAGE %}
 // Weights and activations come through the texture unit, as one-dimensional images over their buffers. It has the only
 // first-level cache, and takes a 32-bit index where a buffer needs 64-bit arithmetic. A texel is a vector of words.
@@ -19,9 +28,8 @@
 #define fetch(weights, cursor) of_texel(read_imageui(weights, (int)(cursor)))
 #define INPUTS read_only image1d_buffer_t
 #define INPUT_CURSOR int
-#define fetch_inputs(inputs, cursor) read_imageui(inputs, cursor)
+#define fetch_inputs(inputs, cursor) read_imageui(inputs, (int)(cursor))
 {% else %}
 #define INPUTS global const uint4 *restrict
 #define INPUT_CURSOR global const uint4 *
-#define fetch_inputs(inputs, cursor) *(cursor)
 {% endif %}

@@ -1,8 +1,9 @@
 """Kernels for Mali GPUs: warps of 16 lanes, 64 registers a lane, and local memory that is only cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mobile_llm.device.profile import Profile
+from mobile_llm.kernels.config import MatrixShape
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUConfig, axis, for_each_dot
 
 WARP = 16
@@ -12,12 +13,13 @@ IMAGE_LINE = 1 << 16  # bytes
 @dataclass(frozen=True, kw_only=True)
 class MaliConfig(GPUConfig):
     family: str = "mali"
-    has_half: bool = False
     image_line: int = IMAGE_LINE
     has_fma: bool = True
+    byte_floats: bool = True
     tile_rows: int = 32  # two cache lines: half a warp, or a whole one of Bifrost's
     lanes: int = 2 * WARP
-    prefill_tokens: int = 3  # 4 x 4 sums, as many products and half a block leave too few registers for addresses
+    matrix: bool = False  # prefill uses arm_matrix_multiply
+    prefill_group: int = 4 * WARP
     flush_every: int = 24  # the driver holds work back until it is flushed
 
     @property
@@ -30,10 +32,33 @@ class MaliConfig(GPUConfig):
 
     @property
     def constants(self) -> dict[str, int | str]:
-        return super().constants | {"HAS_HALF": self.has_half}
+        return super().constants | {"MATRIX": self.matrix}
+
+    @property
+    def label(self) -> str:
+        return f"mali ({self.dot}, matrix)" if self.matrix else super().label
+
+    @property
+    def token_tile(self) -> int:
+        """A word of each is one cache line."""
+        return 16
+
+    @property
+    def row_tile(self) -> int:
+        return 16
+
+    @property
+    def settings(self) -> str:
+        return super().settings + " matrix" * self.matrix
+
+    def prefill_shape(self) -> MatrixShape:
+        """A warp has 16 rows and 32 tokens, which counts as 4 lanes of 8. The first warps share their tokens."""
+        rows = min(self.prefill_group, 4 * WARP)
+        return MatrixShape(4, self.prefill_group, rows, tokens=8, token_lanes=4 * self.prefill_group // rows)
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         return [
+            axis("matrix", False) if self.matrix else [],
             axis("polling", False, True),  # a sleeping host can halve the GPU's speed
             axis("image", False, True) if self.dot != "float" and _has_images(profile) else [],
             *(each for each in super().axes(profile, thorough) if "polling" not in each[0]),
@@ -53,6 +78,8 @@ def configs(profile: Profile) -> list[GPUConfig]:
     plain = MaliConfig.fitting(
         profile,
         group=8 * WARP if profile.generation == "5th-gen" else 4 * WARP,
-        has_half=profile.vendor == "mali" and "cl_khr_fp16" in profile.extensions,
+        chunk=256 if profile.generation in ("midgard", "bifrost") else 512,
     )
-    return for_each_dot(plain, plain, profile, ("arm_acc", "arm", "khr"))
+    forms = for_each_dot(plain, plain, profile, ("arm_acc", "arm", "khr"))
+    has_matrix = "cl_arm_matrix_multiply" in profile.extensions and forms[0].signed_dot
+    return [replace(forms[0], matrix=True), *forms] if has_matrix else forms  # type: ignore[call-arg]

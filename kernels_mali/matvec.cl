@@ -1,27 +1,27 @@
 // Decode on Mali: 1 to 16 tokens times quantised matrices.
 //
-// A lane has VECTOR neighbouring rows and every SLICES-th step of their columns, so half a warp reads two whole cache
+// A lane has VECTOR neighbouring rows and every `slices`-th step of their columns, so half a warp reads two whole cache
 // lines. Nothing is staged, since local memory is only cache; gpu/slices.cl uses it once, to add the slices.
 // A lane has 64 registers. For one token it has 4 rows, and unpacks half a block at a time. For a few it has 2 rows,
 // and unpacks the quants under one scale; each token passes by them in a branch of its own, so two tokens pay for two.
 //
 // Products start from the bits of the float LIFT, so they are that float plus their value, and one fused multiply-add
 // both converts and scales them. It is exact, as a scale has at most 19 significant bits.
-{% import "gpu/slices.cl" as slices with context %}
+{% import "gpu/slices.cl" as work with context %}
 {% import "gpu/unpack.cl" as unpack with context %}
 {% set LIFT = "12582912.0f" %}
 
-KERNEL void NAME(global const uint4 *restrict x_q8, {{ slices.arguments() }}) {
+KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
     {{ unpack.lookup_tables(TYPES) }}
     // q8 blocks lie as [block][token], 3 vectors each: 16 inputs, 16 more, and their scale and sums.
     const int next_block = {{ 3 if TOKENS == 1 else "3 * x_stride" }};
 
-    {% call(type, weights) slices.each_matrix() %}
+    {% call(type, weights) work.each_matrix() %}
     {% set step_size = type.layout.words * unpack.NEXT %}
     CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ step_size }};
     global const uint4 *x = x_q8 + (slice * {{ type.blocks }} * next_block + 3 * token);
 
-    for (int blocks_left = cols / 32 - slice * {{ type.blocks }}; blocks_left > 0; blocks_left -= {{ SLICES * type.blocks }}) {
+    for (int blocks_left = (cols >> 5) - slice * {{ type.blocks }}; blocks_left > 0; blocks_left -= slices * {{ type.blocks }}) {
         {{ unpack.step_scales(type, weights) }}
         CURSOR body = at + {{ type.layout.header * unpack.NEXT }};
 
@@ -31,7 +31,7 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ slices.arguments() }}) {
             {% for g in range(type.groups) %}
             {% set halves = [0, 1] if type.groups == 1 else [g] %}
             {% if TOKENS > 1 %}
-            {{ unpack.quants(type, weights, 4 * g, 4 * halves | length) }}
+            {{ unpack.quants(type, weights, 4 * g, 4 * halves | length, for_inputs=true) }}
             {{ unpack.scales(type, weights, block, g) }}
             const floats drop{{ g }} = scale{{ g }} * -LIFT;
             {% endif %}
@@ -42,9 +42,9 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ slices.arguments() }}) {
                 ints products = as_int(LIFT){{ " - %d * %s" % (type.offset, unpack.input_sum(type, "metadata", g)) if type.offset }};
                 {% for half in halves %}
                 {% if TOKENS == 1 %}
-                {{ unpack.quants(type, weights, 4 * half, 4) }}
+                {{ unpack.quants(type, weights, 4 * half, 4, for_inputs=true) }}
                 {% endif %}
-                const uint4 x{{ half }} = x[{{ 3 * t + half }}];
+                {{ unpack.inputs(type, "x%d" % half, "x[%d]" % (3 * t + half)) }}
                 {% for row in unpack.ROWS %}
                 products.{{ row }} = {{ unpack.dot_half(half, row, "x%d" % half, "products." ~ row) }};
                 {% endfor %}
@@ -64,7 +64,7 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ slices.arguments() }}) {
             body += {{ type.block_words * unpack.NEXT }}, x += next_block;
         }
         {% endfor %}
-        at += {{ SLICES * step_size }}, x += {{ (SLICES - 1) * type.blocks }} * next_block;
+        at += slices * {{ step_size }}, x += (slices - 1) * {{ type.blocks }} * next_block;
     }
     {% endcall %}
 }

@@ -9,6 +9,15 @@
 #define dot_word(quants, inputs, sum) (arm_dot(as_char4(quants), as_char4(inputs)) + sum)
 {% endif %}
 
+{% if DOT in ("arm_acc", "arm") %}
+// A product with one 4 picks a byte and makes it an offset in a table of words, in one instruction.
+#define byte_times_4(bits, i) {{ "arm_dot_acc" if DOT == "arm_acc" else "arm_dot" }}(as_uchar4(bits), (uchar4)(4 * (i == 0), 4 * (i == 1), 4 * (i == 2), 4 * (i == 3)){{ ", 0u" if DOT == "arm_acc" }})
+{% endif %}
+
+{% if MATRIX %}
+#pragma OPENCL EXTENSION cl_arm_matrix_multiply : enable
+{% endif %}
+
 {% if HAS_HALF %}
 // Mali keeps subnormals, and converts either half of a register in one instruction.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable

@@ -195,6 +195,6 @@ class Builder:
         place = self.new_floats(op) if forms & AS_FLOATS else Place(self.nothing, 0, 0)
         q8 = self.nothing
         if forms & AS_Q8:
-            nbytes = round_up(op.width, LONGEST_STEP) // 32 * 4 * abi.Q8_WORDS * self.config.chunk
+            nbytes = round_up(op.width, LONGEST_STEP) // 32 * 4 * abi.Q8_WORDS * self.config.q8_tokens(self.tokens)
             q8 = self.bucket.q8[op] = self.scratch("q8", nbytes)
-        return [place.buffer, place.stride, q8, self.config.q8_tokens(self.tokens)]
+        return [place.buffer, place.stride, q8, self.config.q8_tokens(self.tokens) if forms & AS_Q8 else 0]

@@ -2,6 +2,7 @@
 
 from copy import copy
 from itertools import groupby
+from typing import NamedTuple
 
 from mobile_llm.compiler.builder import Builder
 from mobile_llm.compiler.ops import rowwise
@@ -13,10 +14,12 @@ from mobile_llm.graph import Floats, Op
 from mobile_llm.kernels import gpu_products
 from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8, STEP_TOKENS
 from mobile_llm.kernels.baseline import BaselineConfig
-from mobile_llm.kernels.config import FEW_TOKENS, MatrixShape
+from mobile_llm.kernels.config import FEW_TOKENS, MatrixShape, round_up
 from mobile_llm.kernels.gpu import GPUConfig
+from mobile_llm.weights.quants.layout import BLOCK
 
 MOST_PARTS = 3  # matrices in one launch
+WIDENED_BYTES = 56 << 20  # the most scratch memory for widened weights
 
 
 def side_by_side(
@@ -37,6 +40,9 @@ def side_by_side(
         return
     for _, alike in groupby(parts, lambda part: part.layout.quant is None):
         remaining = list(alike)
+        if _config(b).widens(remaining[0].layout, b.tokens):
+            matmul(b, quantized(b, x), remaining, result, bias, scale)
+            continue
         for start in range(0, len(remaining), MOST_PARTS):
             joined = remaining[start : start + MOST_PARTS]
             # Only a single token gains by one launch; apart, the kernels are fewer and need fewer registers.
@@ -49,8 +55,12 @@ def gated(b: Builder, op: Op, x: Op, gates: list[Piece], ups: list[Piece], activ
     mixed = bool(gates[0].layout.quant) != bool(ups[0].layout.quant)
     if b.prefill or mixed or isinstance(b.config, BaselineConfig):  # no kernel has the sums of both
         gate, up = copy(op), copy(op)
-        side_by_side(b, x, gates, b.result(gate, AS_FLOATS))
-        side_by_side(b, x, ups, b.result(up, AS_FLOATS))
+        spans = quantized(b, x) if not mixed and _config(b).widens(gates[0].layout, b.tokens) else None
+        for product, parts in ((gate, gates), (up, ups)):
+            if spans:
+                matmul(b, spans, parts, b.result(product, AS_FLOATS))
+            else:
+                side_by_side(b, x, parts, b.result(product, AS_FLOATS))
         rowwise.Gate(up, gate, activation).lower(b, result=op)
         del b.bucket.floats[gate], b.bucket.floats[up]
         return
@@ -63,7 +73,7 @@ def gated(b: Builder, op: Op, x: Op, gates: list[Piece], ups: list[Piece], activ
 def routed_shape(b: Builder, parts: list[Piece], cols: int, used: int) -> MatrixShape:
     """A prompt leaves each expert few tokens, so it takes the kernels of a decode step."""
     layouts = [part.layout for part in parts]
-    return _config(b).matrix_shape(layouts, parts[0].rows * used, cols, min(b.tokens, FEW_TOKENS))
+    return _config(b).matrix_shape(layouts, parts[0].rows * used, cols, min(b.tokens, FEW_TOKENS), gated=True)
 
 
 def routed(
@@ -90,8 +100,65 @@ def routed(
     bucket = min(b.tokens, FEW_TOKENS)
     kernel = gpu_products.matvec(config, layouts, shape, bucket, forms=forms, activation=activation, routed=True)
     across = -(-first.rows // shape.rows)
-    b.launch(kernel, [x, tiles.buffer, 0, *common, *tiles.arguments], lambda n: (across, 1, tiles.count(n.tokens)))
+    arguments: list[Argument] = [x, _vector_bits(shape), tiles.buffer, 0, *common, *tiles.arguments]
+    b.launch(kernel, arguments, lambda n: (across, 1, tiles.count(n.tokens)))
     _read_as_images(b, [x, *(part.buffer for part in parts)])
+
+
+class Spans(NamedTuple):
+    """A value as quantize_spans.cl leaves it. It lasts until the next is made, which clears `wanted`."""
+
+    cols: int
+    floats: tuple[Buffer, int]
+    inputs: Buffer
+    outliers: Buffer
+    wanted: Buffer  # a bit for each column in which some token has an outlier
+
+
+def quantized(b: Builder, x: Op) -> Spans:
+    """Two masks take turns, so that each launch can clear the next one's."""
+    config, words = _config(b), b.once("mask words", lambda: max(matrix.cols for matrix in b.graph.matrices) // BLOCK)
+    masks: list[Buffer] = b.once("masks", lambda: [b.buffer("floats", 4 * words) for _ in range(2)])
+    masks.reverse()
+    floats, tokens = _held_as(b, x, AS_FLOATS), round_up(b.tokens, 64)
+    inputs = b.scratch("q8", tokens * gpu_products.span_bytes(x.width))
+    outliers = b.scratch("floats", tokens * gpu_products.outlier_bytes(x.width))
+    kernel, together = gpu_products.quantize_spans(config)
+    arguments = [b.program.step, *floats, x.width, inputs, outliers, *masks, words]
+    b.launch(kernel, arguments, lambda n: (-(-n.tokens // together), 1, 1))
+    return Spans(x.width, floats, inputs, outliers, masks[0])
+
+
+def matmul(
+    b: Builder, spans: Spans, parts: list[Piece], result: list[Argument], bias: Floats | None = None, scale: float = 1.0
+) -> None:
+    """Each part is widened and multiplied a slab of rows at a time, in scratch memory that all the layers share."""
+    config, cols = _config(b), spans.cols
+    ragged = any(part.rows % 4 or part.first_row % 4 for part in parts)
+    (kernel, shape), tile = gpu_products.matmul(config, ragged), config.row_tile
+    wide, exact = b.once("widened", lambda: (b.buffer("q8", 0), b.buffer("floats", 0)))
+    finish: list[Argument] = [b.constant(bias), int(bias is not None), float(scale)]
+
+    def slab(part: Piece, start: int, rows: int) -> None:
+        tiles = -(-rows // tile)
+        wide.nbytes = max(wide.nbytes, tiles * tile * gpu_products.span_bytes(cols))
+        exact.nbytes = max(exact.nbytes, tiles * tile * 2 * cols)
+        place = [*result[:2], part.first_row + start]
+        arguments: list[Argument] = [part.buffer, start, cols, spans.wanted, wide, exact]
+        arguments += [b.program.step, rows, spans.outliers, *spans.floats, *place]
+        b.launch(gpu_products.widen(config, part.layout), arguments, lambda n: (tiles, 1, 1))
+        _read_as_images(b, [part.buffer])
+        arguments = [wide, spans.inputs, b.program.step, cols, rows, spans.outliers, exact, *place, *finish]
+        tokens = shape.tokens * shape.token_lanes
+        b.launch(kernel, arguments, lambda n: (-(-n.tokens // tokens), -(-rows // shape.rows), 1))
+        _read_as_images(b, [wide, spans.inputs])
+
+    row_bytes = gpu_products.span_bytes(cols) + 2 * cols
+    most = max(1, min(WIDENED_BYTES, b.max_alloc) // row_bytes // tile) * tile
+    for part in parts:
+        rows = round_up(-(-part.rows // -(-part.rows // most)), tile)
+        for start in range(0, part.rows, rows):
+            slab(part, start, min(rows, part.rows - start))
 
 
 def _held_as(b: Builder, x: Op, form: int) -> tuple[Buffer, int]:
@@ -124,12 +191,13 @@ def _matvec(
     if b.prefill and not quantised:
         shape = config.float_shape()
     else:
-        shape = config.matrix_shape([part.layout for part in alike], rows, x.width, b.tokens)
+        shape = config.matrix_shape([part.layout for part in alike], rows, x.width, b.tokens, bool(activation))
     kernel = gpu_products.matvec(
         config, layouts, shape, b.tokens, forms=forms, activation=activation, bias=bias is not None, softcap=bool(cap)
     )
     inputs, stride = _held_as(b, x, AS_Q8 if quantised else AS_FLOATS)
-    arguments: list[Argument] = [inputs, b.program.step, count_at, x.width, stride, *result, parts[0].first_row]
+    arguments: list[Argument] = [inputs, _vector_bits(shape), b.program.step, count_at, x.width, stride]
+    arguments += [*result, parts[0].first_row]
     for part in parts:
         arguments += [part.buffer, part.rows]
     arguments += [b.constant(bias), float(scale), float(cap)]
@@ -151,6 +219,11 @@ def _read_as_images(b: Builder, buffers: list[Buffer]) -> None:
     for index, argument in enumerate(launch.arguments):
         if isinstance(argument, Buffer) and argument in buffers and argument.role in b.config.images:
             launch.images[index] = launch.kernel.vector if argument.role == "weights" else 4
+
+
+def _vector_bits(shape: MatrixShape) -> int:
+    """A group's vectors of rows are 2 to this power. As an argument, it lets matrices of any size share a kernel."""
+    return (shape.rows // shape.vector).bit_length() - 1
 
 
 def _config(b: Builder) -> GPUConfig:

@@ -3,7 +3,7 @@
 It has no vectors, images, local memory, barriers or dot products, and its activations are never quantised.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.abi import AS_FLOATS
@@ -24,6 +24,9 @@ class BaselineConfig(GPUConfig):
         """The shared ones are for the templates that serve no user, such as the probe of bandwidth."""
         return (*super().primitives, "baseline/primitives.cl")
 
+    def widens(self, layout: Layout, bucket: int) -> bool:
+        return False
+
     def input_form(self, layout: Layout, bucket: int) -> int:
         return AS_FLOATS
 
@@ -39,4 +42,4 @@ class BaselineConfig(GPUConfig):
 
 
 def configs(profile: Profile) -> list[GPUConfig]:
-    return [BaselineConfig.fitting(profile, group=64)]
+    return [replace(BaselineConfig.fitting(profile, group=64), chunk=32)]

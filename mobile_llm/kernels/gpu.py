@@ -1,18 +1,18 @@
 """Kernel configs that run as work-groups, a program for each kernel: the generic family, which vendors refine."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels import abi
 from mobile_llm.kernels.config import (
+    FEW_TOKENS,
     KernelConfig,
     MatrixShape,
     largest_divisor,
     power_of_two_below,
 )
-from mobile_llm.kernels.source import CL, Kernel, defines, read
+from mobile_llm.kernels.source import Kernel
 from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 Change = dict[str, Any]  # new values for fields of a config
@@ -33,10 +33,9 @@ class GPUConfig(KernelConfig):
     family: str = "generic"
     dot: str = "float"
     options: str = ""
+    has_half: bool  # cl_khr_fp16, on the GPUs whose families use it
+    byte_floats: bool = False  # a byte becomes a float, and a float's byte is packed, in one instruction
     has_fma: bool = False  # where it is emulated, `mad` is far faster
-    # Compilers for Adreno and Mali inline everything unasked, and Mesa's puts arrays in memory when asked.
-    # PoCL must be asked, or it misplaces barriers.
-    forced_inline: bool
     local_bytes: int
     most_lanes: int  # that any group may have
     image_line: int = 0  # bytes in a line of a two-dimensional image; 0 where images have one dimension
@@ -48,7 +47,6 @@ class GPUConfig(KernelConfig):
     decode_rows: int = 4  # of a lane
     busy_lanes: int  # that fill the device; columns are sliced until a matrix has this many
     prefill_group: int = 128
-    prefill_tokens: int = 4  # of a lane
     polling: bool = False  # the host stays awake while it waits
     flush_every: int = 0  # launches; 0 flushes only the first few and the last
 
@@ -56,23 +54,28 @@ class GPUConfig(KernelConfig):
     without_images: bool = False  # it stands by for a driver that refuses them
     few_rows: int = 2  # of a lane, for 2 to 16 tokens
     float_tokens: int = 4  # of a lane in prefill, against weights that are floats
+    span_slices: int = 4  # lanes that share a row or a token when it is rounded to int8
     most_slices: int = 16
     loads_ahead: int = 4  # of attention, which hide the time that each takes
     vector: int = 4
     tile_rows: int = 32
     lanes: int = 32
-    chunk: int = 64
+    chunk: int = 256
     split: int = 128
     most_splits: int = 32
-    tile: Path = CL / "gpu/matvec.cl"
     in_groups: bool = True
 
     @classmethod
     def fitting(cls, profile: Profile, **fields: Any) -> Self:
         """The float form, within a device's limits."""
-        desktop = {"loads_ahead": 8, "most_splits": min(max(32, 4 * profile.compute_units), 512)}
+        desktop = {
+            "loads_ahead": 8,
+            "span_slices": 16,
+            "chunk": 512,
+            "most_splits": min(max(32, 4 * profile.compute_units), 512),
+        }
         config = cls(
-            forced_inline=profile.vendor not in ("adreno", "mali"),
+            has_half=profile.vendor in ("adreno", "mali") and "cl_khr_fp16" in profile.extensions,
             local_bytes=min(profile.local_bytes, 32768),
             most_lanes=power_of_two_below(min(profile.max_group, profile.local_bytes // 128)),
             memory=profile.memory_strategies[0],
@@ -90,9 +93,10 @@ class GPUConfig(KernelConfig):
     @property
     def settings(self) -> str:
         """All that tuning can change, in a line."""
+        tile = self.prefill_shape()
         return (
             f"{self.memory} {'image' if self.image else 'buffer'} group={self.group} rows={self.decode_rows} "
-            f"busy={self.busy_lanes} prefill={self.prefill_group}x{self.prefill_tokens} "
+            f"busy={self.busy_lanes} prefill={self.prefill_group}x{tile.vector}x{tile.tokens} "
             f"flush={self.flush_every} {'polling' if self.polling else 'blocking'}"
         )
 
@@ -136,8 +140,15 @@ class GPUConfig(KernelConfig):
     @property
     def constants(self) -> dict[str, int | str]:
         """For every template."""
-        own = {"DOT": self.dot, "SIGNED_DOT": self.signed_dot, "HAS_FMA": self.has_fma, "LOOKUP": self.lookup}
-        return {**own, "IMAGE": self.image, "IMAGE_LINE": self.image_line}  # type: ignore[dict-item]
+        return {
+            "DOT": self.dot,
+            "SIGNED_DOT": self.signed_dot,
+            "HAS_FMA": self.has_fma,
+            "HAS_HALF": self.has_half,
+            "LOOKUP": self.lookup,
+            "IMAGE": self.image,
+            "IMAGE_LINE": self.image_line,
+        }
 
     @property
     def images(self) -> tuple[str, ...]:
@@ -147,23 +158,22 @@ class GPUConfig(KernelConfig):
         return power_of_two_below(min(self.most_lanes, 256, max(self.lanes, 2 * items - 1)))
 
     def program(self, kernel: Kernel) -> str:
-        if kernel.origins:
-            return kernel.text
-        constants = {"VECTOR": kernel.vector, "LANES": kernel.lanes, "FORCED_INLINE": self.forced_inline}
-        mad = defines({"MAD": "fma" if self.has_fma else "multiply_add"})
-        prelude = read(CL / "gpu/prelude.cl") + read(CL / "common.cl")
-        return defines(abi.MACROS) + defines(constants) + mad + prelude + kernel.text
+        return kernel.text
 
-    def matrix_shape(self, layouts: list[Layout], rows: int, cols: int, bucket: int) -> MatrixShape:
-        """Of a matvec kernel. A group has at least a block of rows, which a gated product quantises together."""
+    def matrix_shape(
+        self, layouts: list[Layout], rows: int, cols: int, bucket: int, gated: bool = False
+    ) -> MatrixShape:
+        """Of a matvec kernel. A `gated` one quantises its results, so its groups have at least a block of rows."""
         steps = min(layout.steps(cols) for layout in layouts)
         most = min(self.most_slices, self.group * self.decode_rows // BLOCK, self.most_lanes * self.few_rows // BLOCK)
         slices = power_of_two_below(min(self.busy_lanes * 4 // rows, steps, most))
         if bucket == 1:
             return MatrixShape(self.decode_rows, self.group, self.group // slices * self.decode_rows, slices)
-        lanes = max(min(self.group, 128), slices * BLOCK // self.few_rows)
+        lanes = max(min(self.most_lanes, 128), slices * BLOCK // self.few_rows * gated)
         group_rows = lanes // slices * self.few_rows
-        room = (self.local_bytes - 2 * PAIR_TABLE_BYTES * (self.lookup == "pairs")) // (4 * group_rows * (slices + 1))
+        room = (self.local_bytes - 2 * PAIR_TABLE_BYTES * (self.lookup == "pairs")) // (
+            4 * group_rows * (slices + gated)
+        )
         tokens = power_of_two_below(min(room, LANE_TOKENS // 4 if self.dot == "float" else LANE_TOKENS))
         return MatrixShape(self.few_rows, lanes, group_rows, slices, tokens)
 
@@ -173,8 +183,33 @@ class GPUConfig(KernelConfig):
         rows = self.prefill_group // token_lanes * 4
         return MatrixShape(4, self.prefill_group, rows, tokens=self.float_tokens, token_lanes=token_lanes)
 
-    def unroll(self, layout: Layout, bucket: int) -> int:
-        return bucket == 1 and self.dot != "float"
+    def prefill_shape(self) -> MatrixShape:
+        """Of matmul.cl. A group's tokens are `tokens` times `token_lanes`."""
+        token_lanes = power_of_two_below(min(8, self.prefill_group // 8))
+        return MatrixShape(
+            4, self.prefill_group, self.prefill_group // token_lanes * 4, tokens=8, token_lanes=token_lanes
+        )
+
+    @property
+    def token_tile(self) -> int:
+        """The tokens whose int8 activations lie together in prefill."""
+        return 32
+
+    @property
+    def row_tile(self) -> int:
+        """The rows whose widened weights lie together. It divides tile_rows."""
+        return self.tile_rows
+
+    @property
+    def prefill_words(self) -> int:
+        """Of a row, that the innermost loop of matmul.cl has written out."""
+        return 1 if self.dot == "float" else 8
+
+    def widens(self, layout: Layout, bucket: int) -> bool:
+        return bucket > FEW_TOKENS and layout.quant is not None
+
+    def input_form(self, layout: Layout, bucket: int) -> int:
+        return abi.AS_FLOATS if self.widens(layout, bucket) else super().input_form(layout, bucket)
 
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
         slices = largest_divisor(key_size, min(self.lanes, key_size // 4))

@@ -92,7 +92,7 @@ def _render(file: str, constants: Mapping[str, Any]) -> tuple[list[Line], dict[s
     for text in str(module).split("\n"):
         code, _, origin = text.partition(ORIGIN)
         if code := code.partition("//")[0].strip():
-            lines.append(Line(f"{lines[-1].code} {code}", lines.pop().origin) if unclosed else Line(code, origin))
+            lines.append(Line(f"{lines.pop().code} {code}" if unclosed else code, origin))
             unclosed += code.count("(") - code.count(")")
     return lines, vars(module)
 

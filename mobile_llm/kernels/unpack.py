@@ -32,6 +32,8 @@ class Variable:
             return Variable(f"({self} + {other})")
         return Variable(self.name, self.factor, self.constant + other)
 
+    __radd__ = __add__
+
     def __mul__(self, number: int) -> "Variable":
         return Variable(self.name, self.factor * number, self.constant * number)
 
@@ -86,6 +88,11 @@ class Unpacker:
         return 128 if self.quant.signed and not self.signed_dot else self.quant.zero
 
     @property
+    def largest_quant(self) -> int:
+        """That `quants` can give, read as unsigned."""
+        return 255 if self.quant.signed else sum((1 << bits) - 1 << lowest for bits, lowest in self.quant.planes)
+
+    @property
     def table(self) -> tuple[str, ...]:
         """The 16 values of a type whose quants are indexes, with `offset` added, as 4 words."""
         values = (np.array(self.quant.values) + self.offset).astype(np.uint8)
@@ -112,18 +119,38 @@ class Unpacker:
             return f"look_up({word(j // 2)}, {j % 2})"
         if self.quant.signed:
             return f"({word(j)} ^ 0x80808080u)" if self.offset else word(j)
-        planes, first = [], 0
-        for bits, lowest in self.quant.planes:
-            packed, shift = word(j * bits // 8 + first), j * bits % 8
-            planes.append(_byte_fields(packed, shift, bits, lowest))
-            first += bits
+        planes = [
+            _byte_fields(word(index), j * bits % 8, bits, lowest)
+            for index, (bits, lowest) in zip(self.quant_words_of(j), self.quant.planes, strict=True)
+        ]
         return planes[0] if len(planes) == 1 else f"({' | '.join(planes)})"
 
-    def quant_words(self, first: int, count: int) -> list[int]:
-        """The words of a block that `quants` reads for these j."""
+    def quant_words_of(self, j: Index) -> list[Index]:
+        """The word of a block that `quants` reads of each plane."""
         planes = [bits for bits, _ in self.quant.planes]
-        places = [(sum(planes[:plane]), bits) for plane, bits in enumerate(planes)]
-        return sorted({start + j * bits // 8 for start, bits in places for j in range(first, first + count)})
+        return [j * bits // 8 + sum(planes[:plane]) for plane, bits in enumerate(planes)]
+
+    def quant_words(self, first: int, count: int) -> list[Index]:
+        return list(dict.fromkeys(word for j in range(first, first + count) for word in self.quant_words_of(j)))
+
+    def level(self, j: Index, byte: Index, planes: list[str]) -> str:
+        """Quant 4j + byte of one row's block, less its offset, as a float. `planes` are the quant_words_of(j)."""
+        if self.quant.lookup:
+            bits = self.table_value(f"({planes[0]} >> {byte * 8 + j % 2 * 4})")
+        else:
+            words = dict(zip(self.quant_words_of(j), planes, strict=False))
+            bits = f"({_shifted(self.quants(j, words.__getitem__), byte * 8)} & 255u)"
+        if self.quant.signed and self.signed_dot:
+            return f"(float)((int)({bits} ^ 128u) - 128)"
+        return f"(float)((int){bits} - {self.offset})"
+
+    def peak(self, scale: str, minimum: str) -> str:
+        """The largest size that a weight can have under this scale and minimum."""
+        top = self.largest_quant
+        if self.has_minimum:
+            return f"fmax(fabs({minimum}), fabs({scale} * {top}.0f + {minimum})) + ({scale} - {scale})"
+        levels = self.quant.values or ((128,) if self.quant.signed else (self.quant.zero, top - self.quant.zero))
+        return f"fabs({scale}) * {max(map(abs, levels))}.0f"
 
     def scale_word(self, group: Index) -> Index:
         """The word of a step that has the scale of this group, counted through the step."""
@@ -157,14 +184,8 @@ class Unpacker:
         if not self.layout.quant:
             return self.float_weight(k, word(j * (self.layout.words // 2) + self.float_word(k)))
         body, group = j // 8 * self.block_words + self.layout.header, j // (self.quant.group // 4)
-        if self.quant.lookup:
-            byte = self.table_value(f"({word(body + j % 8 // 2)} >> {j % 2 * 4 + 8 * k})")
-        else:
-            byte = f"({self.quants(j % 8, lambda index: word(body + index))} >> {8 * k} & 255u)"
-        level = (
-            f"(int)({byte} ^ 128u) - 128" if self.quant.signed and self.signed_dot else f"(int){byte} - {self.offset}"
-        )
-        weight = f"{self.scale(group, word(self.scale_word(group)), self.d(word(0)))} * (float)({level})"
+        level = self.level(j % 8, k, [word(body + index) for index in self.quant_words_of(j % 8)])
+        weight = f"{self.scale(group, word(self.scale_word(group)), self.d(word(0)))} * {level}"
         if self.has_minimum:
             weight += f" + {self.minimum(group, word(self.minimum_word(group)), self.m(word(0)))}"
         return f"({weight})"

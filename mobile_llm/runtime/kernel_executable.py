@@ -1,5 +1,6 @@
 """A program run by kernels, on a GPU or on CPU threads."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -19,6 +20,7 @@ from mobile_llm.runtime.runner import Runner
 
 MOST_PREPARED = 128
 SUBMISSION_SECONDS = 0.06  # for which a GPU may be kept from the screen
+CHUNK_SECONDS = 1.0  # weights are widened once for each chunk, but other requests and the governor wait for it
 SHORTEST_CHUNK = 32  # fewer tokens leave a matrix kernel's lanes idle, and take as long
 
 
@@ -51,10 +53,10 @@ class KernelExecutable(Executable):
         self._prepared: dict[tuple[Any, ...], list[Segment]] = {}
 
     def keep_submissions_short(self, token_seconds: float) -> None:
-        """From the speed of prefill. Where even the shortest chunk takes too long, its layers go a few at a time."""
+        """From the speed of prefill. A chunk that takes longer than a submission may goes a few layers at a time."""
         self._token_seconds = token_seconds
         if len(self.program.buckets) > 1:  # a graph with one bucket needs all its tokens together
-            fitting = power_of_two_below(int(SUBMISSION_SECONDS / token_seconds))
+            fitting = power_of_two_below(int(CHUNK_SECONDS / token_seconds))
             self.chunk = min(self.chunk, max(SHORTEST_CHUNK, fitting))
         self._prepared.clear()
 
@@ -117,7 +119,7 @@ class KernelExecutable(Executable):
         if outputs:
             head = self.program.buckets[self._bucket_for(outputs)].head
             work += [(launch, launch.groups(Extent(outputs))) for launch in head]
-        size = max(1, -(-len(work) // max(1, round(seconds / SUBMISSION_SECONDS))))
+        size = max(1, -(-len(work) // max(1, math.ceil(seconds / SUBMISSION_SECONDS))))
         fetches = self.experts.host_work if self.experts else {}
         befores = [
             partial(fetches[launch], extent.tokens) if launch in fetches else launch.before for launch, _ in work

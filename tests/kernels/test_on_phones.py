@@ -88,7 +88,7 @@ def test_kernels_that_allow_only_small_groups(phone, limit, tmp_path):
 @pytest.mark.parametrize(
     "selection",
     [
-        "test_tensor_types and not every_shape",
+        "(test_tensor_types and not every_shape) or test_gpu_prefill",
         "test_kernel_ops or test_small_allocations or test_top_candidates",
         "test_fixture or (test_executables and gemma4)",
     ],

@@ -235,17 +235,23 @@ def test_keeping_off_the_little_cores_is_a_tuned_choice(phone, two_axes, device,
         assert mask(phone.open(LARGE, device).runner.target) == ({0, 1, 2, 3} if pinning_gains else None)
 
 
-@pytest.mark.parametrize(("seconds", "chunk", "parts"), [(0.0005, 64, 1), (0.0015, 32, 1), (0.01, 32, 5)])
+@pytest.mark.parametrize(("seconds", "chunk", "parts"), [(0.0001, 512, 1), (0.0002, 512, 2), (0.0005, 512, 5)])
 def test_a_gpu_gets_short_submissions(phone, seconds, chunk, parts):
     phone.speed = lambda path: Speed(seconds, 0.01)
     for _ in range(2):
-        backend = OneSequence(phone.open(LARGE, "gpu"))
+        backend = OneSequence(phone.open(LARGE, "gpu", context=1024))
         backend.submit([0] * chunk, 1)
         buckets, started = backend.program.buckets, backend.runner.started
         assert (backend.chunk, len(started)) == (chunk, parts)
         assert [launch for part in started for launch in part] == buckets[backend.config.chunk].body + buckets[1].head
         backend.submit([0], 1)
         assert len(started) == parts + 1
+
+
+@pytest.mark.parametrize(("seconds", "chunk"), [(0.003, 256), (0.1, 32)])
+def test_a_slow_gpu_gets_short_chunks(phone, seconds, chunk):
+    phone.speed = lambda path: Speed(seconds, 0.01)
+    assert phone.open(LARGE, "gpu").chunk == chunk
 
 
 def test_a_damaged_or_unwritable_cache_is_harmless(phone, tmp_path, monkeypatch):

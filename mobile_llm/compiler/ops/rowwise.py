@@ -162,7 +162,8 @@ def _launch(
     bias = norm.bias if isinstance(norm, LayerNorm) else None
     stages = {"ADD": bool(add), "BRANCH_NORM": bool(branch), "NORM": bool(norm), "HEAD": head}
     stages["CENTRED"] = bias is not None
-    kernel = library.simple(b.config, "norm", "", b.config.lanes_for(size // 32), SIZE=size, FORMS=forms, **stages)
+    offered = AS_FLOATS | AS_Q8 if forms and b.config.in_groups else forms  # one build serves decode and prefill
+    kernel = library.kernel(b.config, "norm", b.config.lanes_for(size // 32), SIZE=size, FORMS=offered, **stages)
     arguments: list[Argument] = [b.program.step, *b.floats(x), *b.floats(branch.x if branch else add and add.y)]
     arguments += [b.constant(branch.weight), float(branch.eps)] if branch else [b.nothing, 0.0]
     if add:

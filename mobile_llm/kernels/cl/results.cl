@@ -1,12 +1,14 @@
 {# The 32 values of `token` from `column` on, of which `count` exist, go out in `forms`; the kernel's arguments have RESULT.
-   `values` is an array of vectors, with zeros past `count`. abi.py has the layout of a q8 block. #}
+   `values` is an array of vectors, with zeros past `count`. abi.py has the layout of a q8 block.
+   A GPU's kernel that has both forms leaves out one whose stride is 0. #}
 {% macro emit(forms, values, token, column, count) %}
 {% if not IN_GROUPS %}
 emit_block({{ forms }}, {{ values }}, {{ token }}, {{ column }}, {{ count }}, out, out_stride, q8, q8_tokens);
 {% else %}
 {% set vectors = range(32 // VECTOR) %}
-{
-    {% if forms in (AS_Q8, AS_Q8 + AS_FLOATS) %}
+{% set both = forms == AS_Q8 + AS_FLOATS %}
+{% if both or forms == AS_Q8 %}
+{{ "if (q8_tokens) " if both }}{
     int peak_bits = 0;  // compared as integers, so that a NaN wins and reaches the scale
     {% for i in vectors %}
     {% for c in "xyzw"[:VECTOR] %}peak_bits = max(peak_bits, as_int({{ values }}[{{ i }}].{{ c }}) & 0x7FFFFFFF); {% endfor %}
@@ -27,8 +29,10 @@ emit_block({{ forms }}, {{ values }}, {{ token }}, {{ column }}, {{ count }}, ou
     ((global uint4 *)q8_block)[0] = (uint4)(word0, word1, word2, word3);
     ((global uint4 *)q8_block)[1] = (uint4)(word4, word5, word6, word7);
     ((global uint4 *)q8_block)[2] = (uint4)(as_uint(peak * (1.0f / 127.0f)), total, first_half, as_uint((float)(int)total));
-    {% endif %}
-    {% if forms in (AS_FLOATS, AS_Q8 + AS_FLOATS) %}
+}
+{% endif %}
+{% if both or forms == AS_FLOATS %}
+{{ "if (out_stride) " if both }}{
     global float *destination = out + ({{ token }}) * out_stride + {{ column }};
     {% if count == 32 %}
     {% for i in vectors %}
@@ -40,8 +44,8 @@ emit_block({{ forms }}, {{ values }}, {{ token }}, {{ column }}, {{ count }}, ou
     store_some({{ values }}[{{ i }}], destination + {{ i * VECTOR }}, existing - {{ i * VECTOR }});
     {% endfor %}
     {% endif %}
-    {% endif %}
 }
+{% endif %}
 {% endif %}
 {% endmacro %}
 

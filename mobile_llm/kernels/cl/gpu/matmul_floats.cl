@@ -1,12 +1,12 @@
-// Many tokens times a matrix of F32, F16 or BF16, on every family. A group takes ROWS rows; its lanes are
+// Many tokens times a matrix of F32, F16 or BF16, on every family. A group takes 2^vector_bits vectors of rows; its lanes are
 // [TOKENS tokens][VECTOR rows], and each goes along all the columns.
 {% import "gpu/slices.cl" as slices with context %}
 {% import "gpu/unpack.cl" as unpack with context %}
-{% set type, VECTORS = TYPES[0], ROWS // VECTOR %}
+{% set type = TYPES[0] %}
 
 KERNEL void NAME(global const float *restrict x, {{ slices.arguments() }}) {
-    const int token = (group_y * {{ LANES // VECTORS }} + (uint)lane / VECTORS) * TOKENS, count = step[count_at] - token;
-    const int row = group_x * ROWS + (uint)lane % VECTORS * VECTOR;
+    const int token = ((group_y * LANES + lane) >> vector_bits) * TOKENS, count = step[count_at] - token;
+    const int row = ((group_x << vector_bits) + (lane & ((1 << vector_bits) - 1))) * VECTOR;
     if (count <= 0 || row >= rows0) return;
     floats {% for t in range(TOKENS) %}sum{{ t }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
 

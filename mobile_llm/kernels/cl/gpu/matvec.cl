@@ -1,15 +1,15 @@
 // 1 to 16 tokens times quantised matrices, on any GPU. A lane unpacks a block of VECTOR rows into registers, and passes
 // its tokens by. gpu/slices.cl shares the work out among the lanes, and adds their sums.
-{% import "gpu/slices.cl" as slices with context %}
+{% import "gpu/slices.cl" as work with context %}
 {% import "gpu/unpack.cl" as unpack with context %}
 
-KERNEL void NAME(global const uint4 *restrict x_q8, {{ slices.arguments() }}) {
+KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
     {{ unpack.lookup_tables(TYPES) }}
     const int next_block = {{ 3 if TOKENS == 1 else "3 * x_stride" }};
-    {% call(type, weights) slices.each_matrix() %}
+    {% call(type, weights) work.each_matrix() %}
     CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ type.layout.words * unpack.NEXT }};
     global const uint4 *x = x_q8 + (slice * {{ type.blocks }} * next_block + 3 * token);
-    for (int left = cols / 32 - slice * {{ type.blocks }}; left > 0; left -= {{ SLICES * type.blocks }}) {
+    for (int left = (cols >> 5) - slice * {{ type.blocks }}; left > 0; left -= slices * {{ type.blocks }}) {
         {{ unpack.step_scales(type, weights) }}
         CURSOR body = at + {{ type.layout.header * unpack.NEXT }};
         {% for block in (range(type.blocks) if UNROLLED else [Variable("block")]) %}
@@ -39,7 +39,7 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ slices.arguments() }}) {
             body += {{ type.block_words * unpack.NEXT }}, x += next_block;
         }
         {% endfor %}
-        at += {{ SLICES * type.layout.words * unpack.NEXT }}, x += {{ (SLICES - 1) * type.blocks }} * next_block;
+        at += slices * {{ type.layout.words * unpack.NEXT }}, x += (slices - 1) * {{ type.blocks }} * next_block;
     }
     {% endcall %}
 }

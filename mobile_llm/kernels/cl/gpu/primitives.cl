@@ -70,6 +70,7 @@
 #define CURSOR global const words *
 #define seek(weights, index) (weights + (index))
 #define fetch(weights, cursor) *(cursor)
+#define fetch_inputs(inputs, cursor) *(cursor)
 
 // Halves are widened with no arithmetic on subnormals, which some GPUs flush: many real scales are below 6.1e-5.
 // The exponent is moved to the top of a float's, so that infinities and NaNs stay what they are. Read as a normal
@@ -79,6 +80,9 @@
 #define low_half(bits) high_half((bits << 16))
 #define unsigned_to_float(bits) (float)(int)(bits)
 #define bits_to_float(bits) as_float(bits)
+#define lower_halves(a, b) ((a & 0xFFFFu) | b << 16)
+#define upper_halves(a, b) (a >> 16 | (b & 0xFFFF0000u))
+#define byte_times_4(bits, i) ((i ? bits >> (8 * i - 2 & 31) : bits << 2) & 1020u)
 #define pack_bytes(v) ((v.x & 255u) | (v.y & 255u) << 8 | (v.z & 255u) << 16 | v.w << 24)
 
 // dot_word(quants, inputs, sum): the sum plus the products of 4 quants with 4 signed bytes. SIGNED_DOT says whether
@@ -91,3 +95,10 @@
 #define signed_bytes(w) (float4)((float)((int)(w << 24) >> 24), (float)((int)(w << 16) >> 24), (float)((int)(w << 8) >> 24), (float)((int)w >> 24))
 #define dot_word(quants, inputs, sum) ((int)dot(unsigned_bytes((quants)), signed_bytes((inputs))) + sum)
 {% endif %}
+#define dot_four_rows(w, inputs, sums) (int4)({% for c in "xyzw" %}dot_word(w.{{ c }}, inputs, sums.{{ c }}){{ ", " if not loop.last }}{% endfor %})
+
+// A 32-bit offset in bytes from an argument is the cheapest address on both vendors' GPUs.
+#define at_byte(type, buffer, offset) (global type *)((global uchar *)buffer + (uint)(offset))
+#define four_halves(pairs) (float4)(low_half(pairs.x), high_half(pairs.x), low_half(pairs.y), high_half(pairs.y))
+#define word_mad(a, b, c) ((a) * (b) + (c))
+#define small_mad(a, b, c) word_mad(a, b, c)  // for a and b that fit 24 bits with their signs

@@ -17,8 +17,9 @@ sync();
 {% endfor %}
 {% endmacro %}
 
-{# Declares q{j}{row} for `count` j from `first` on: quants 4j to 4j + 3 of the block, each with type.offset added. #}
-{% macro quants(type, weights, first, count) %}
+{# Declares q{j}{row} for `count` j from `first` on: quants 4j to 4j + 3 of the block, each with type.offset added.
+   If `for_inputs`, they are in the order that the macro `inputs` gives. #}
+{% macro quants(type, weights, first, count, for_inputs=false) %}
 {% for i in type.quant_words(first, count) %}
 const words packed{{ first }}_{{ i }} = fetch({{ weights }}, body + {{ i * NEXT }});
 {% endfor %}
@@ -26,7 +27,7 @@ const words packed{{ first }}_{{ i }} = fetch({{ weights }}, body + {{ i * NEXT 
 {% set word = ("packed%d_{}.%s" % (first, row)).format %}
 {% if type.quant.lookup %}
 {% for j in range(first, first + count, 2) %}
-{{ looked_up(type, word(j // 2), "q%d%s" % (j, row), "q%d%s" % (j + 1, row)) -}}
+{{ looked_up(type, word(j // 2), "q%d%s" % (j, row), "q%d%s" % (j + 1, row), for_inputs) -}}
 {% endfor %}
 {% else %}
 const uint {% for j in range(first, first + count) %}q{{ j }}{{ row }} = {{ type.quants(j, word) }}{{ ";" if loop.last else ", " }}{% endfor %}
@@ -36,12 +37,15 @@ const uint {% for j in range(first, first + count) %}q{{ j }}{{ row }} = {{ type
 {% endmacro %}
 
 {# The values of a word's low nibbles, and of its high ones. #}
-{% macro looked_up(type, word, low, high) %}
+{% macro looked_up(type, word, low, high, for_inputs) %}
 {% if LOOKUP == "pairs" %}
-{% set pair = "*(local const uint *)((local const uchar *)pairs_" ~ type.table_name ~ " + (" ~ word ~ " %s & 1020u))" %}
-const uint {{ low }}_01 = {{ pair % "<< 2" }} | {{ pair % ">> 6" }} << 8;
-const uint {{ low }}_23 = {{ pair % ">> 14" }} | {{ pair % ">> 22" }} << 8;
-const uint {{ low }} = ({{ low }}_01 & 0xFFFFu) | {{ low }}_23 << 16, {{ high }} = {{ low }}_01 >> 16 | ({{ low }}_23 & 0xFFFF0000u);
+{% set pair = "*(local const uint *)((local const uchar *)pairs_%s + byte_times_4(%s, %%d))" % (type.table_name, word) %}
+const uint {{ low }}_01 = {{ pair % 0 }} | {{ pair % 1 }} << 8, {{ low }}_23 = {{ pair % 2 }} | {{ pair % 3 }} << 8;
+{% if for_inputs and TOKENS == 1 %}
+const uint {{ low }} = {{ low }}_01, {{ high }} = {{ low }}_23;
+{% else %}
+const uint {{ low }} = lower_halves({{ low }}_01, {{ low }}_23), {{ high }} = upper_halves({{ low }}_01, {{ low }}_23);
+{% endif %}
 {% elif LOOKUP == "permute" %}
 {# Each half of the table is looked up by the nibbles' low 3 bits, and their top bits choose between the two. #}
 {% for half, shift in (("01", ""), ("23", " >> 16")) %}
@@ -58,6 +62,17 @@ const uint {{ name }} = {% for byte in range(4) %}{{ type.table_value("(%s >> %d
 {% endif %}
 {% endmacro %}
 
+{# Declares a vector of 16 inputs. A table of pairs gives two words of quants with their middle quarters swapped, and for
+   one token it is cheaper to swap the inputs, which all the rows share. #}
+{% macro inputs(type, name, load) %}
+{% if type.quant.lookup and LOOKUP == "pairs" and TOKENS == 1 %}
+uint4 {{ name }} = {{ load }};
+{{ name }} = (uint4)({% for a, b in ("xy", "zw") %}lower_halves({{ name }}.{{ a }}, {{ name }}.{{ b }}), upper_halves({{ name }}.{{ a }}, {{ name }}.{{ b }}){{ ", " if loop.first }}{% endfor %});
+{% else %}
+const uint4 {{ name }} = {{ load }};
+{% endif %}
+{% endmacro %}
+
 {# Declares what the scales of a step's groups are made from. #}
 {% macro step_scales(type, weights) %}
 const words header = fetch({{ weights }}, at);
@@ -69,9 +84,10 @@ const floats m = (floats)({% for row in ROWS %}{{ type.m("header." ~ row) }}{{ "
 {% endif %}
 {% endmacro %}
 
-{# Declares scale{g} and, if the type has one, minimum{g}, for group g of a block, which is a number or a Variable. #}
-{% macro scales(type, weights, block, g) %}
-{% set group = block * type.groups + g %}
+{# Declares scale{g} and, if the type has one, minimum{g}, for group g of a block, which is a number or a Variable;
+   or for the step's `group`. #}
+{% macro scales(type, weights, block, g, group=none) %}
+{% set group = group or block * type.groups + g %}
 {% set scale_word, minimum_word = type.scale_word(group), type.minimum_word(group) %}
 const words scale_bits{{ g }} = {% if scale_word == 0 %}header{% else %}fetch({{ weights }}, at + {{ scale_word * NEXT }}){% endif %};
 const floats scale{{ g }} = (floats)({% for row in ROWS %}{{ type.scale(group, "scale_bits%d.%s" % (g, row), "d." ~ row) }}{{ ", " if not loop.last }}{% endfor %});
