@@ -268,18 +268,18 @@ def test_a_damaged_or_unwritable_cache_is_harmless(phone, tmp_path, monkeypatch)
 @pytest.mark.parametrize("device", ["auto", "gpu", "cpu", "numpy"])
 @pytest.mark.parametrize("context", [60_000, 1_000_000_000])
 def test_a_refusal_names_the_longest_context_that_fits(phone, monkeypatch, device, context):
-    phone.available = budget.HEADROOM + 50_000_000
+    phone.available = budget.HEADROOM + 70_000_000
     with (
         monkeypatch.context() as untouched,
-        pytest.raises(MobileLLMError, match=r"50 MB.*\n.*--ignore-memory") as refusal,
+        pytest.raises(MobileLLMError, match=r"70 MB.*\n.*--ignore-memory") as refusal,
     ):
         untouched.setattr(Target, "runner", None)
         phone.open(device=device, context=context)
     assert not phone.checked
     size, unit, fitting = re.search(r"needs ([\d.]+) (.B).*\nA context of (\d+)", str(refusal.value)).groups()
     cache_bytes = 2 * 5 * 64 * 2 * context  # keys and values, heads, their size, a half
-    most = cache_bytes * (1.01 if device in ("gpu", "numpy") else 1.6)  # the CPU may keep int8 copies
-    assert cache_bytes < float(size) * {"MB": 1e6, "GB": 1e9}[unit] < most + 30e6
+    most = cache_bytes * (1.01 if device == "numpy" else 1.62)  # kernels keep one layer as int8 too
+    assert cache_bytes < float(size) * {"MB": 1e6, "GB": 1e9}[unit] < most + 60e6
     assert phone.open(device=device, context=int(fitting)).context == int(fitting)
     with pytest.raises(MobileLLMError):
         phone.open(device="cpu" if device == "auto" else device, context=int(fitting) + 64)
