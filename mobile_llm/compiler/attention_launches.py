@@ -13,6 +13,7 @@ from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.weights.quants.layout import layout_of
 
 ENDLESS = 1 << 24  # positions, for a window without limit
+PACKED_BYTES = 24 << 20  # for a full context of one layer as int8; KV heads that do not fit together take turns
 LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
 
 
@@ -58,9 +59,7 @@ def lower(b: Builder, layer: Layer, pieces: Sequence[Pages], packed_room: Packed
         _baseline(b, layer, pieces, result)
     elif b.prefill or layer.heads.encoder:
         for pages in pieces:
-            page_bytes = 4 * layer.heads.packed_words(b.config) * pages.kv_heads
-            packed = packed_room(page_bytes) if _takes_int8(b, layer.op) else None
-            _prefill(b, layer, pages, packed, forms, result)
+            _prefill(b, layer, pages, packed_room if _takes_int8(b, layer.op) else None, forms, result)
     else:
         _decode(b, layer, pieces, forms, result)
 
@@ -89,27 +88,38 @@ def _positions(b: Builder) -> Callable[[Extent], int]:
     return lambda n: (n.last_split + 1) * split
 
 
-def _prefill(b: Builder, layer: Layer, pages: Pages, packed: Buffer | None, forms: int, result: list[Argument]) -> None:
-    heads, step, positions = layer.heads, b.program.step, _positions(b)
-    tokens, query_heads = kernels.tile_tokens(b.config, heads), pages.kv_heads * heads.sharing
+def _prefill(
+    b: Builder, layer: Layer, pages: Pages, room: PackedRoom | None, forms: int, result: list[Argument]
+) -> None:
+    config, heads, step, positions = b.config, layer.heads, b.program.step, _positions(b)
+    tokens, head_bytes = kernels.tile_tokens(config, heads), 4 * heads.packed_words(config)
     most_pages = b.tokens // PAGE if heads.encoder else (layer.behind + b.tokens) // PAGE + 1
+    fitting = max(1, PACKED_BYTES // (head_bytes * max(1, min(most_pages, -(-b.context // PAGE))))) if room else ENDLESS
+    together = -(-pages.kv_heads // -(-pages.kv_heads // fitting))
+    packed = room(together * head_bytes) if room else None
+    counts: list[Argument] = [heads.dims, PAGE] if config.in_groups else []
 
-    def packing_groups(n: Extent) -> Groups:
-        return min(positions(n) // PAGE, most_pages), pages.kv_heads, n.sequences
+    def take_turn(first: int, kv_heads: int) -> None:
+        def packing_groups(n: Extent) -> Groups:
+            return min(positions(n) // PAGE, most_pages), kv_heads, n.sequences
 
-    def groups(n: Extent) -> Groups:
-        return n.tokens // tokens + n.sequences * (1 if heads.encoder else 2), query_heads, 1
+        def groups(n: Extent) -> Groups:
+            return n.tokens // tokens + n.sequences * (1 if heads.encoder else 2), kv_heads * heads.sharing, 1
+
+        turn: list[Argument] = [packed or b.nothing, together, first]
+        if packed:
+            b.launch(
+                kernels.pack(config, heads), [step, *pages.arguments, layer.behind, *turn, *counts], packing_groups
+            )
+        arguments = [step, *layer.queries, *layer.rope, *pages.arguments, layer.behind, layer.ahead, *turn]
+        if config.in_groups:
+            stride = b.tokens + 16  # an odd number of cache lines
+            arguments += [b.scratch("floats", 4 * together * heads.sharing * heads.dims * stride), stride]
+        b.launch(kernels.prefill(config, heads, forms, int8=bool(packed)), [*arguments, *counts, *result], groups)
 
     _store(b, layer, pages)
-    counts: list[Argument] = [heads.dims, PAGE] if b.config.in_groups else []
-    if packed:
-        packing = [step, *pages.arguments, layer.behind, packed, *counts]
-        b.launch(kernels.pack(b.config, heads), packing, packing_groups)
-    arguments = [step, *layer.queries, *layer.rope, *pages.arguments, layer.behind, layer.ahead, packed or b.nothing]
-    if b.config.in_groups:
-        stride = b.tokens + 16  # an odd number of cache lines
-        arguments += [b.scratch("floats", 4 * query_heads * heads.dims * stride), stride]
-    b.launch(kernels.prefill(b.config, heads, forms, int8=bool(packed)), [*arguments, *counts, *result], groups)
+    for first in range(0, pages.kv_heads, together):
+        take_turn(first, min(together, pages.kv_heads - first))
 
 
 def _splits(b: Builder, layer: Layer) -> int:

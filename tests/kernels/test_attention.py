@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from support.backends import on_paths, open_path
 from support.op_checks import random_tensor
 
-from mobile_llm.compiler import ops
+from mobile_llm.compiler import attention_launches, ops
 from mobile_llm.compiler.batch import Batch, Extension
 from mobile_llm.graph import Graph
 from mobile_llm.kernels import attention as kernels
@@ -74,7 +74,7 @@ class Cases:
             f"after {name}": ops.Matmul(op, (random_tensor(Type.Q8_0, 32, -(-op.width // 32) * 32, rng),))
             for name, op in rounded.items()
         }
-        graph = Graph(self.ops | users, (1, CHUNK))
+        graph = Graph(self.ops | users, (1, 16, CHUNK))
         self.backend, self.reference = (open_path(graph, each, 1024, kv) for each in (path, "numpy"))
         int8 = kernels.has_int8(self.backend.config)
         assert ("attention_pack" in {each.kernel.name for each in self.backend.program.launches}) == (
@@ -93,7 +93,7 @@ class Cases:
                 for name, own, *options in batch
             ]
             own = {name: values[rows] for name, values in given.items()}
-            prefill = len(rows) > 1 or not extensions[0].sequence.length
+            prefill = len(rows) > 16 or not extensions[0].sequence.length
             outputs = backend.executable.run(Batch(extensions, prefill=prefill, whole=True, inputs=own), backend.cache)
             for name, result in results.items():
                 result[rows] = outputs[name]
@@ -196,3 +196,24 @@ def test_pictures_see_themselves_and_turn_on_three_axes(path):
     changed = cases.run(cases.backend, given, [*in_turn(150), [picture]])
     assert (changed["both ways"][150] != actual["both ways"][150]).any()
     assert (changed["on axes"][150] == actual["on axes"][150]).all()
+
+
+@on_paths("native", slow=["generic", "mali"])
+def test_kv_heads_take_turns_at_a_bounded_int8_copy_that_is_not_saved(path, monkeypatch):
+    monkeypatch.setattr(attention_launches, "PACKED_BYTES", 300_000)
+    cases = Cases(path, {}, {"first": decoder(64, 6, 3), "second": decoder(64, 6, 3)})
+    cases.check(inputs(300), in_turn(256, 44))
+    copies = [state.buffer.nbytes for state in cases.backend.program.states if state.scratch]
+    assert len(copies) == kernels.has_int8(cases.backend.config) and sum(copies) <= 300_000
+    cases.backend.submit([0] * 64, 0, inputs=inputs(64))
+    assert sum(pages.nbytes for pages in cases.backend.cache.snapshot([cases.backend.sequence]).pages) == 2 * 64 * 768
+
+
+@on_paths("native", slow=["generic", "mali"])
+def test_decode_goes_round_the_kv_splits_and_keeps_one_tokens_bits(path, monkeypatch):
+    monkeypatch.setattr(attention_launches, "_splits", lambda *_: 2)
+    shapes = {"64": decoder(64, 2, 2, rope=rope(32)), "32 by 5, in a window": decoder(32, 5, 1, 600)}
+    cases, given = Cases(path, shapes, {}), inputs(780)
+    prompt = in_turn(256, 256, 250)
+    together = cases.check(given, [*prompt, *in_turn(11, 2, 5, start=762)])
+    assert_same_bits(together, cases.run(cases.backend, given, [*prompt, *in_turn(*[1] * 18, start=762)]))

@@ -53,6 +53,16 @@ for (int beyond = step[STEP_SEQUENCES]; beyond - sequence > 1;) {
 {% macro key_scale_at(slot, i) %}({{ KEY_SCALES }} + ((uint)({{ i }}) / 32 * PAGE + {{ slot }}) * 2){% endmacro %}
 {% macro value_scale_at(slot, i) %}({{ VALUE_SCALES }} + ({{ slot }}) * {{ SCALE_BYTES }} + (uint)({{ i }}) / 32 * 2){% endmacro %}
 
+{# Declares a vector of halves, widened. Where `half` is a type, a cast widens them, and on Mali that is free. #}
+{% macro widen(name, at, aligned=true) %}
+{% if HAS_HALF | default(false) %}
+const half4 {{ name }}_halves = {{ ("*(global const half4 *)(%s)" if aligned else "vload4(0, (global const half *)(%s))") % at }};
+const floats {{ name }} = to_floats({{ name }}_halves);
+{% else %}
+const floats {{ name }} = {{ ("load_halves(%s)" if aligned or not IN_GROUPS else "vload_half4(0, (global const half *)(%s))") % at }};
+{% endif %}
+{% endmacro %}
+
 {# Declares a vector of quantised codes times `scale`. They are those of value i, or from value i on. #}
 {% macro dequantize(name, at, i, scale) %}
 {% set shift = " >> ((uint)(%s) / VECTOR %% 2 * 4)" % i if KV_BITS == 4 else "" %}
@@ -73,9 +83,10 @@ const floats {{ name }} = {{ scale }} * to_floats({{ "(%s_codes & 15) - 8" % nam
 {% macro load_keys(name, page, slot, i, width=PAGE) %}
 {% set at = "%s + %s" % (page, key_at(slot, i, width)) %}
 {% if KV_BITS < 16 %}
-{{ dequantize(name, at, i, "load_halves(%s + %s)" % (page, key_scale_at(slot, i))) }}
+{{ widen(name ~ "_scales", "%s + %s" % (page, key_scale_at(slot, i))) }}
+{{ dequantize(name, at, i, name ~ "_scales") }}
 {% else %}
-const floats {{ name }} = {{ "vload_half4(0, (global const half *)(%s))" % at if ENCODER and IN_GROUPS else "load_halves(%s)" % at }};
+{{ widen(name, at, aligned=not ENCODER) }}
 {% endif %}
 {% endmacro %}
 
@@ -85,7 +96,7 @@ const floats {{ name }} = {{ "vload_half4(0, (global const half *)(%s))" % at if
 {% if KV_BITS < 16 %}
 {{ dequantize(name, at, i, "load_half(%s + %s)" % (page, value_scale_at(slot, i))) }}
 {% else %}
-const floats {{ name }} = load_halves({{ at }});
+{{ widen(name, at) }}
 {% endif %}
 {% endmacro %}
 

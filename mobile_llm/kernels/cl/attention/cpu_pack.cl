@@ -3,7 +3,7 @@
 {% import "attention/prefill.cl" as prefill with context %}
 {% include "attention/cpu_products.cl" %}
 
-KERNEL void attention_pack(GROUP_IDS global const int *step, {{ kv.CACHE }}, int behind, global uint *packed) {
+KERNEL void attention_pack(GROUP_IDS global const int *step, {{ kv.CACHE }}, int behind, {{ prefill.PACKED }}) {
     {{ prefill.find_page_to_pack() }}
     floats column[MAX(DIMS, PAGE)];
     ints sums, largest = 0;
@@ -20,7 +20,8 @@ KERNEL void attention_pack(GROUP_IDS global const int *step, {{ kv.CACHE }}, int
         if (!SIGNED_VECTORS) *(ints *)(to + {{ prefill.KEY_BIASES }} + slot) = sums * -128;
         largest = max_ints(largest, as_ints(scales) & 0x7FFFFFFF);
     }
-    to[{{ prefill.LARGEST_KEY_SCALE }}] = largest_int_of(largest);
+    const int largest_scale = largest_int_of(largest);
+    to[{{ prefill.SCALE_LIMIT }}] = {{ prefill.scale_limit("largest_scale") }};
 
     for (int i = 0; i < DIMS; i += VECTOR) {
         for (int slot = 0; slot < PAGE; slot++) {

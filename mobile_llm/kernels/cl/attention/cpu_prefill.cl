@@ -124,11 +124,11 @@ KERNEL void attention_prefill(GROUP_IDS {{ prefill.ARGUMENTS }}, RESULT) {
                 spread_channels(widened);
                 query_scales[quantized] = quantize_lanes((uint *)query_codes[quantized], VECTOR, 0, widened, DIMS, SIGNED_VECTORS, &unused) * (1.0f / SPREAD);
             }
-            const uint *page = {{ prefill.packed_page("index", "kv_head") }};
-            const uint *next = {{ prefill.packed_page("MIN(index + 1, newest / PAGE)", "kv_head") }};
+            const uint *page = packed + {{ prefill.packed_at("index", "kv_head") }};
+            const uint *next = packed + {{ prefill.packed_at("MIN(index + 1, newest / PAGE)", "kv_head") }};
             for (int v = 0; v < vectors; v++) {
                 for (int word = v * 16; word < PACKED_WORDS; word += 16 * vectors) fetch_line(next + word);
-                ints taking = query_scales[v] * as_float(page[{{ prefill.LARGEST_KEY_SCALE }}]) <= {{ prefill.LARGEST_SCALES }};
+                ints taking = as_words(query_scales[v]) < page[{{ prefill.SCALE_LIMIT }}];
                 int takers = -int_sum_of(taking);
                 if (takers) attend_to_bytes(mixed[v], maxima + v, denominators + v, query_codes[v], query_scales[v], taking, page, cap);
                 in_floats[v] = ~taking, wanted[v] = takers < VECTOR;

@@ -5,7 +5,7 @@
 {% macro of_key(i) %}{{ kv.one_key("page", "slot", i) }}{% endmacro %}
 {% macro of_channel(slot) %}{{ kv.one_value("page", slot, "channel") }}{% endmacro %}
 
-KERNEL void attention_pack(global const int *step, {{ kv.CACHE }}, int behind, global uint *packed, {{ prefill.COUNTS }}) {
+KERNEL void attention_pack(global const int *step, {{ kv.CACHE }}, int behind, {{ prefill.PACKED }}, {{ prefill.COUNTS }}) {
     local int scale_bits[PAGE];
     {{ prefill.find_page_to_pack() }}
 
@@ -34,6 +34,6 @@ KERNEL void attention_pack(global const int *step, {{ kv.CACHE }}, int behind, g
     if (lane == 0) {
         int largest = 0;
         for (int slot = 0; slot < PAGE; slot++) largest = max(largest, scale_bits[slot]);
-        to[{{ prefill.LARGEST_KEY_SCALE }}] = largest;
+        to[{{ prefill.SCALE_LIMIT }}] = {{ prefill.scale_limit("largest") }};
     }
 }

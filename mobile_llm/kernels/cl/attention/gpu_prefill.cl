@@ -10,32 +10,71 @@
 {% from "results.cl" import emit with context %}
 {% from "attention/gpu_softmax.cl" import raise %}
 {% set VECTORS = TOKENS // 4 %}
-{% set rounds = range(-(-DIMS // 64)) %}
+{% set ROUNDS = -(-DIMS // 64) %}
 {% set eight = range(8) %}
 
-{% macro mixed(round, j) %}{{ "mixed%d_%d" % (round, j) if IN_REGISTERS else "mixed[%d + lane]" % ((round * 8 + j) * LANES) }}{% endmacro %}
+{% macro mixed(round, j) %}{{ "mixed%d_%d" % (round, j) if IN_REGISTERS else "own_mixed[%d]" % (j * LANES) }}{% endmacro %}
+{% macro own_weights(j) %}weights[(8 * part + {{ j }}) * VECTORS + v]{% endmacro %}
 {% macro of_query(i) %}column[({{ i }}) * scratch_stride]{% endmacro %}
 {% macro of_eight(name, j) %}{{ name }}{{ j // 4 }}.{{ "xyzw"[j % 4] }}{% endmacro %}
-{% macro if_part_has(round) %}{{ "if (%d + 8 * part < DIMS) " % (64 * round) if 64 * round + 64 > DIMS }}{% endmacro %}
+
+{# A Mali lane has no registers to spare for what describes the tile, so each phase reads it from local memory.
+   With the mask among that, addresses too are worked out afresh, and not kept from phase to phase. #}
+{% set described = ("table", "kv_head", "from", "lane_mask", "length", "scratch_at", "count", "head", "origin") %}
+{% macro recall() %}
+const int {% for name in described %}{{ name }} = tile[{{ loop.index0 }}]{{ ";" if loop.last else "," }} {% endfor %}
+
+const uint own_lane = lane & lane_mask, v = own_lane % VECTORS, part = own_lane / VECTORS;
+{% endmacro %}
+
+{# Declares a page of the cache, and the slots of it that any query sees. #}
+{% macro find_floats() %}
+const int start = index * PAGE, begin = max(firsts[0].x - start, 0), end = min(lasts[VECTORS - 1].w + 1 - start, PAGE);
+const int width = {{ kv.page_width("index", "length") }};
+global const uchar *page = {{ kv.page("index", "kv_head", "width") }};
+{% endmacro %}
+
+{# Runs the caller for each 8 channels that are the lane's, from `channel` on. #}
+{% macro each_round() %}
+{% for round in range(ROUNDS if IN_REGISTERS else 1) %}
+{% if IN_REGISTERS %}
+{
+    const int round = {{ round }};
+{% else %}
+for (int round = 0; 64 * round < dims; round++) {
+{% endif %}
+    {{ recall() }}
+    const uint channel = 64 * round + 8 * part;
+    {{ "if (channel < DIMS) " if DIMS % 64 }}{
+        {% if not IN_REGISTERS %}
+        local floats *own_mixed = mixed + round * 8 * LANES + own_lane;
+        {% endif %}
+        {{ caller(round) }}
+    }
+}
+{% endfor %}
+{% endmacro %}
 
 {# Declares 8 values of a packed page from `at` on. #}
 {% macro load_eight(type, name, at) %}
 const {{ type }}4 {{ name }}0 = *(global const {{ type }}4 *)({{ at }}), {{ name }}1 = ((global const {{ type }}4 *)({{ at }}))[1];
 {% endmacro %}
 
-{# Declares sum0 to sum7: the dot products of `values` / 4 vectors of words with 8 columns of rows of `width` words. #}
-{% macro multiply_bytes(vectors, columns, width, values, biases) %}
+{# Declares sum0 to sum7: the dot products of `values` / 4 vectors of words with 8 columns of rows of `width` words.
+   The vectors lie in pairs, `pairs_apart` rows apart. It leaves `row` just past the last. #}
+{% macro multiply_bytes(vectors, columns, width, values, biases, pairs_apart=2) %}
 {% set together = 2 if values == "dims" and DIMS % 16 else 4 %}
 {% if biases %}
-{{ load_eight("int", "bias", biases) }}
+{{ load_eight("int", "bias", "packed + (%s)" % biases) }}
 {% endif %}
 ints {% for j in eight %}sum{{ j }} = {{ of_eight("bias", j) if biases else 0 }}{{ ";" if loop.last else "," }} {% endfor %}
 
-global const uint *row = {{ columns }};
-for (local const words *at = {{ vectors }} + v; at < {{ vectors }} + ({{ values }} >> 2) * VECTORS; at += {{ together * VECTORS }}, row += {{ together * width }}) {
+global const uint *row = packed + ({{ columns }});
+for (uint done = 0; done < {{ values }}; done += {{ 4 * together }}, row += {{ together * width }}) {
+    local const words *at = {{ vectors }} + v + done / 8 * {{ pairs_apart * VECTORS }};
     {% for i in range(together) %}
     {
-        const words four = at[{{ i * VECTORS }}];
+        const words four = at[{{ (i // 2 * pairs_apart + i % 2) * VECTORS }}];
         {{ load_eight("uint", "words", "row + %d" % (i * width)) }}
         {% for j in eight %}
         {% for c in "xyzw" %}sum{{ j }}.{{ c }} = dot_word(four.{{ c }}, {{ of_eight("words", j) }}, sum{{ j }}.{{ c }}); {% endfor %}
@@ -46,9 +85,15 @@ for (local const words *at = {{ vectors }} + v; at < {{ vectors }} + ({{ values 
 }
 {% endmacro %}
 
-{# From each lane's score0 to score7, declares the page's `highest` score and the `earlier` maximum of its queries. #}
+{# From each lane's score0 to score7, declares the page's `highest` score and the `earlier` maximum of its queries.
+   Where registers are short, scores wait in the lane's rows of `weights`; but for the first two, which other lanes may
+   still be reading as int8. #}
+{% macro kept(j) %}{{ "score%d" % j if IN_REGISTERS or j < 2 else own_weights(j) }}{% endmacro %}
 {% macro share_maxima() %}
-peaks[lane] = fmax(fmax(fmax(score0, score1), fmax(score2, score3)), fmax(fmax(score4, score5), fmax(score6, score7)));
+peaks[own_lane] = fmax(fmax(fmax(score0, score1), fmax(score2, score3)), fmax(fmax(score4, score5), fmax(score6, score7)));
+{% for j in eight if j >= 2 and not IN_REGISTERS %}
+{{ own_weights(j) }} = score{{ j }};
+{% endfor %}
 const floats earlier = maxima[v];
 sync();
 floats highest = peaks[v];
@@ -59,23 +104,27 @@ highest = fmax(highest, peaks[{{ part * VECTORS }} + v]);
 
 KERNEL void attention_prefill({{ prefill.ARGUMENTS }}, global float *scratch, int scratch_stride, {{ prefill.COUNTS }}, RESULT) {
     local floats weights[PAGE * VECTORS], peaks[LANES], denominators[LANES], maxima[VECTORS], rescales[VECTORS];
+    local int tile[{{ described | length }}];
     local ints firsts[VECTORS], lasts[VECTORS];  // the positions that each query sees
     {% if INT8 %}
     local words query_codes[DIMS / 4 * VECTORS];
     local floats query_scales[VECTORS], shares[VECTORS];
+    local int largest_query_scale, scale_limit;  // as integers, so that a NaN is the largest
     {% endif %}
     {% if IN_REGISTERS %}
-    floats {% for r in rounds %}{% for j in eight %}{{ "," if r or j }} {{ mixed(r, j) }}{% endfor %}{% endfor %};
+    floats {% for r in range(ROUNDS) %}{% for j in eight %}{{ "," if r or j }} {{ mixed(r, j) }} = 0.0f{% endfor %}{% endfor %};
     {% else %}
-    local floats mixed[{{ rounds | length * 8 * LANES }}];
+    local floats mixed[ROUNDS * 8 * LANES];
+    for (int i = lane; i < CEIL_DIV(dims, 64) * 8 * LANES; i += LANES) mixed[i] = 0.0f;
     {% endif %}
     {{ prefill.find_tile() }}
-    const int v = lane & (VECTORS - 1), part = (uint)lane / VECTORS;
-    scratch += group_y * DIMS * scratch_stride + origin + from;
+    const int lane_mask = LANES - 1, scratch_at = group_y * DIMS * scratch_stride + origin + from;
+    if (lane == 0) {% for name in described %}tile[{{ loop.index0 }}] = {{ name }}{{ ";" if loop.last else "," }} {% endfor %}
+
 
     // Two lanes prepare each query. Those past the last are at its position, and their results are dropped.
     const int query = lane & (TOKENS - 1), position = from + MIN(query, count - 1);
-    global float *column = scratch + query;
+    global float *column = scratch + (scratch_at + query);
     if (query < count) {
         {{ kv.prepare_query("column", "origin + position", "head", own="lane / TOKENS", lanes=2, apart="scratch_stride", size=DIMS) }}
     }
@@ -96,159 +145,151 @@ KERNEL void attention_prefill({{ prefill.ARGUMENTS }}, global float *scratch, in
         {% endif %}
     }
     denominators[lane] = 0.0f;
-    {% for r in rounds %}
-    {% for j in eight %}{{ mixed(r, j) }} = 0.0f; {% endfor %}
-
-    {% endfor %}
     sync_global();
     {% if INT8 %}
-    int largest_query_scale = 0;
-    for (int i = 0; i < count; i++) largest_query_scale = max(largest_query_scale, ((local const int *)query_scales)[i]);
+    if (lane == 0) {
+        int largest = 0;
+        for (int i = 0; i < count; i++) largest = max(largest, ((local const int *)query_scales)[i]);
+        largest_query_scale = largest;
+    }
+    sync();
     {% endif %}
 
-    const int oldest = firsts[0].x, newest = lasts[VECTORS - 1].w;
-    for (int index = oldest / PAGE; index <= newest / PAGE; index++) {
+    for (int index = (uint)firsts[0].x / PAGE; index <= lasts[VECTORS - 1].w / PAGE; index++) {
         {% if INT8 %}
-        // A query takes a packed page if its scale is below this. Scales compare as integers, so a NaN's is not.
-        int scale_limit = 0;
+        int limit = 0;  // the queries whose scales are below it have read the page as int8
+        {{ recall() }}
         if ({{ prefill.is_packed() }}) {
-            global const uint *page = {{ prefill.packed_page("index", "kv_head") }};
-            const int key_scale = page[{{ prefill.LARGEST_KEY_SCALE }}];
-            scale_limit = key_scale < 0x7F800000 ? as_int({{ prefill.LARGEST_SCALES }} / fmax(as_float(key_scale), 1e-30f)) : 0;
             {
+                const uint page = {{ prefill.packed_at("index", "kv_head") }};
+                if (own_lane == 0) scale_limit = packed[page + {{ prefill.SCALE_LIMIT }}];
                 {{ multiply_bytes("query_codes", "page + 8 * part", PAGE, "dims", not SIGNED_DOT and "page + %d + 8 * part" % prefill.KEY_BIASES) }}
-                {{ load_eight("float", "scales", "page + %d + 8 * part" % prefill.KEY_SCALES) }}
-                floats slope = query_scales[v];
+                {{ load_eight("float", "scales", "row + %d" % (prefill.KEY_SCALES - DIMS // 4 * PAGE)) }}
                 {% for j in eight %}
                 floats score{{ j }} = to_floats(sum{{ j }}) * {{ of_eight("scales", j) }};
-                {% if SOFTCAP %}
-                score{{ j }} *= slope, score{{ j }} = softcap(score{{ j }}, cap);
-                {% endif %}
                 {% endfor %}
+                {% if SOFTCAP %}
+                {% for j in eight %}
+                score{{ j }} *= query_scales[v], score{{ j }} = softcap(score{{ j }}, cap);
+                {% endfor %}
+                {% endif %}
                 {{ share_maxima() }}
-                floats left_out = 0.0f;
-                {% for c in "xyzw" %}
-                if (as_int(slope.{{ c }}) >= scale_limit) slope.{{ c }} = 0.0f, highest.{{ c }} = 0.0f, left_out.{{ c }} = LOWEST;
-                {% if SOFTCAP %}
-                else slope.{{ c }} = 1.0f;
-                {% endif %}
-                {% endfor %}
-                highest *= slope;
-                const floats intercept = {{ prefill.TOP_WEIGHT }} - highest;
+                limit = scale_limit;
+                const ints taking = as_ints(query_scales[v]) < limit;
+                const floats slope = select((floats)0.0f, {{ "(floats)1.0f" if SOFTCAP else "query_scales[v]" }}, taking);
+                const floats intercept = {{ prefill.TOP_WEIGHT }} - highest * slope;
                 floats total = 0.0f;
                 {% for j in eight %}
-                score{{ j }} = native_exp2(MAD(score{{ j }}, slope, intercept)), total += score{{ j }};
+                score{{ j }} = native_exp2(MAD({{ kept(j) }}, slope, intercept)), total += score{{ j }};
                 const words bits{{ j }} = as_words(score{{ j }} + {{ prefill.ROUNDER }});
                 {% if j % 4 == 3 %}
-                ((local words *)weights)[(2 * part + {{ j // 4 }}) * VECTORS + v] = (words)(
+                *(local words *)&{{ own_weights(j // 4) }} = (words)(
                     {% for c in "xyzw" %}
                     {{ prefill.join_bytes(["bits%d.%s" % (j - 3, c), "bits%d.%s" % (j - 2, c), "bits%d.%s" % (j - 1, c), "bits%d.%s" % (j, c)], 0, SIGNED_DOT) }}{{ "," if not loop.last }}
                     {% endfor %}
                 );
                 {% endif %}
                 {% endfor %}
-                highest += left_out;
+                highest = select((floats)LOWEST, highest * slope, taking);
                 const floats maximum = fmax(earlier, highest);
                 floats rescale = earlier - maximum, share = highest - maximum - {{ prefill.TOP_WEIGHT }};
                 {{ raise("rescale") }}
                 {{ raise("share") }}
-                denominators[lane] = MAD(total, share, denominators[lane] * rescale);
+                denominators[own_lane] = MAD(select((floats)0.0f, total, taking), share, denominators[own_lane] * rescale);
                 if (part == 0) maxima[v] = maximum, rescales[v] = rescale, shares[v] = share;
             }
             sync();
 
-            {% for r in rounds %}
-            {{ if_part_has(r) }}{
-                global const uint *own = page + {{ 64 * r }} + 8 * part;
-                {{ multiply_bytes("(local const words *)weights", "own + %d" % prefill.VALUES, PADDED, "page_size", SIGNED_DOT and "own + %d" % prefill.VALUE_BIASES) }}
-                {{ load_eight("float", "scales", "own + %d" % prefill.VALUE_SCALES) }}
-                const floats rescale = rescales[v], share = shares[v];
+            {% call(r) each_round() %}
+                const uint own = {{ prefill.packed_at("index", "kv_head") }} + channel;
+                {{ multiply_bytes("(local const words *)weights", "own + %d" % prefill.VALUES, PADDED, "page_size", SIGNED_DOT and "own + %d" % prefill.VALUE_BIASES, 8) }}
+                {{ load_eight("float", "scales", "row + %d" % (prefill.VALUE_SCALES - 2 * prefill.VALUES)) }}
                 {% for j in eight %}
-                {{ mixed(r, j) }} = MAD(to_floats(sum{{ j }}) * {{ of_eight("scales", j) }}, share, {{ mixed(r, j) }} * rescale);
+                floats added{{ j }} = to_floats(sum{{ j }}) * {{ of_eight("scales", j) }};
                 {% endfor %}
-            }
-            {% endfor %}
+                {% for j in eight %}added{{ j }} *= shares[v]; {% endfor %}
+
+                const floats rescale = rescales[v];
+                {% for j in eight %}
+                {{ mixed(r, j) }} = MAD({{ mixed(r, j) }}, rescale, added{{ j }});
+                {% endfor %}
+            {% endcall %}
         }
-        if (largest_query_scale < scale_limit) continue;
-
         {% endif %}
-        const int start = index * PAGE, begin = MAX(oldest - start, 0), end = MIN(newest + 1 - start, PAGE);
-        const int width = {{ kv.page_width("index", "length") }};
-        global const uchar *page = {{ kv.page("index", "kv_head", "width") }};
-        {
-            floats {% for j in eight %}score{{ j }} = 0.0f{{ ";" if loop.last else "," }} {% endfor %}
 
-            global const float *at = scratch + 4 * v;
-            for (int d = 0; d < (8 * part < end ? dims : 0); d += 2) {
-                {% for i in range(2) %}
-                {
-                    const floats four = load_floats(at);
-                    {{ kv.load_keys("keys0", "page", "8 * part", "d + %d" % i, "width") }}
-                    {{ kv.load_keys("keys1", "page", "8 * part + 4", "d + %d" % i, "width") }}
+        {{ "if (largest_query_scale >= limit) " if INT8 }}{
+            {
+                {{ recall() }}
+                {{ find_floats() }}
+                floats {% for j in eight %}score{{ j }} = 0.0f{{ ";" if loop.last else "," }} {% endfor %}
+
+                uint at = scratch_at + 4 * v;
+                for (int d = 0, last = (int)(8 * part) < end ? dims : 0; d < last; d++, at += scratch_stride) {
+                    const floats four = load_floats(scratch + at);
+                    {{ kv.load_keys("keys0", "page", "8 * part", "d", "width") }}
+                    {{ kv.load_keys("keys1", "page", "8 * part + 4", "d", "width") }}
                     {% for j in eight %}
                     score{{ j }} = MAD(four, (floats){{ of_eight("keys", j) }}, score{{ j }});
                     {% endfor %}
-                    at += scratch_stride;
                 }
-                {% endfor %}
-            }
-            {% if SOFTCAP %}
-            {% for j in eight %}
-            score{{ j }} = softcap(score{{ j }}, cap);
-            {% endfor %}
-            {% endif %}
-            {% for c in "xyzw" %}
-            {
-                const int first = {{ "as_int(query_scales[v].%s) < scale_limit ? 1 << 30 : " % c if INT8 }}firsts[v].{{ c }};
-                const uint past_first = start + 8 * part - first, span = lasts[v].{{ c }} - firsts[v].{{ c }};
-                {% for j in eight %}score{{ j }}.{{ c }} = past_first + {{ j }} <= span ? score{{ j }}.{{ c }} : LOWEST; {% endfor %}
-
-            }
-            {% endfor %}
-            {{ share_maxima() }}
-            const floats maximum = fmax(earlier, highest);
-            floats rescale = earlier - maximum, total = 0.0f;
-            {{ raise("rescale") }}
-            {% for j in eight %}
-            score{{ j }} -= maximum;
-            {{ raise("score%d" % j) }}
-            weights[(8 * part + {{ j }}) * VECTORS + v] = score{{ j }}, total += score{{ j }};
-            {% endfor %}
-            denominators[lane] = MAD(denominators[lane], rescale, total);
-            if (part == 0) maxima[v] = maximum, rescales[v] = rescale;
-        }
-        sync();
-
-        {% for r in rounds %}
-        {{ if_part_has(r) }}{
-            floats {% for j in eight %}sum{{ j }} = {{ mixed(r, j) }} * rescales[v]{{ ";" if loop.last else "," }} {% endfor %}
-
-            for (int slot = begin; slot < end; slot++) {
-                const floats four = weights[slot * VECTORS + v];
-                {{ kv.load_values("values0", "page", "slot", "%d + 8 * part" % (64 * r), "width") }}
-                {{ kv.load_values("values1", "page", "slot", "%d + 8 * part" % (64 * r + 4), "width") }}
+                const ints first = {{ "select(firsts[v], (ints)(1 << 30), as_ints(query_scales[v]) < limit)" if INT8 else "firsts[v]" }};
+                const words past_first = as_words(index * PAGE + (int)(8 * part) - first), span = as_words(lasts[v] - firsts[v]);
                 {% for j in eight %}
-                sum{{ j }} = MAD(four, (floats){{ of_eight("values", j) }}, sum{{ j }});
+                score{{ j }} = select((floats)LOWEST, {{ "softcap(score%d, cap)" % j if SOFTCAP else "score%d" % j }}, past_first + {{ j }}u <= span);
                 {% endfor %}
+                {{ share_maxima() }}
+                const floats maximum = fmax(earlier, highest);
+                floats rescale = earlier - maximum, total = 0.0f;
+                {{ raise("rescale") }}
+                {% for j in eight %}
+                score{{ j }} = {{ kept(j) }} - maximum;
+                {{ raise("score%d" % j) }}
+                {{ own_weights(j) }} = score{{ j }}, total += score{{ j }};
+                {% endfor %}
+                denominators[own_lane] = MAD(denominators[own_lane], rescale, total);
+                if (part == 0) maxima[v] = maximum, rescales[v] = rescale;
             }
-            {% for j in eight %}{{ mixed(r, j) }} = sum{{ j }}; {% endfor %}
+            sync();
 
+            {% call(r) each_round() %}
+                {{ find_floats() }}
+                floats {% for j in eight %}sum{{ j }} = 0.0f{{ ";" if loop.last else "," }} {% endfor %}
+
+                for (int slot = begin; slot < end; slot++) {
+                    const floats four = weights[slot * VECTORS + v];
+                    {{ kv.load_values("values0", "page", "slot", "channel", "width") }}
+                    {{ kv.load_values("values1", "page", "slot", "channel + 4", "width") }}
+                    {% for j in eight %}
+                    sum{{ j }} = MAD(four, (floats){{ of_eight("values", j) }}, sum{{ j }});
+                    {% endfor %}
+                }
+                const floats rescale = rescales[v];
+                {% for j in eight %}
+                {{ mixed(r, j) }} = MAD({{ mixed(r, j) }}, rescale, sum{{ j }});
+                {% endfor %}
+            {% endcall %}
+            sync();
         }
-        {% endfor %}
     }
 
     // 64 channels at a time turn through local memory, so that a lane has a block of 32 of one query.
     sync();
-    const floats inverse = 1.0f / ({% for part in eight %}denominators[{{ part * VECTORS }} + v]{{ " + " if not loop.last }}{% endfor %});
-    for (int round = 0; round < {{ rounds | length }}; round++) {
-        {% for r in rounds %}
+    for (int round = 0; 64 * round < dims; round++) {
+        {{ recall() }}
+        const floats inverse = 1.0f / ({% for part in eight %}denominators[{{ part * VECTORS }} + v]{{ " + " if not loop.last }}{% endfor %});
+        {% for r in range(ROUNDS if IN_REGISTERS else 1) %}
+        {% if IN_REGISTERS %}
         if (round == {{ r }}) {
-            {% for j in eight %}weights[(8 * part + {{ j }}) * VECTORS + v] = {{ mixed(r, j) }} * inverse; {% endfor %}
+        {% else %}
+        {
+            local const floats *own_mixed = mixed + round * 8 * LANES + own_lane;
+        {% endif %}
+            {% for j in eight %}{{ own_weights(j) }} = {{ mixed(r, j) }} * inverse; {% endfor %}
 
         }
         {% endfor %}
         sync();
-        const int block = (uint)lane / TOKENS, channel = 64 * round + 32 * block;
+        const int query = own_lane % TOKENS, block = own_lane / TOKENS, channel = 64 * round + 32 * block;
         if (query < count && channel < HEAD_SIZE) {
             local const float *own = (local const float *)weights + 32 * block * TOKENS + query;
             floats values[8];

@@ -13,7 +13,9 @@
      - any query and page whose scores would be off by more than SCORE_ERROR. #}
 {% import "attention/cache.cl" as kv with context %}
 
-{% set ARGUMENTS = "global const int *step, %s, %s, %s, int behind, int ahead, global const uint *packed" % (kv.QUERIES, kv.ROPE, kv.CACHE) %}
+{# A launch takes `packed_heads` of the cache's KV heads, from `first_packed` on. #}
+{% set PACKED = "global uint *packed, int packed_heads, int first_packed" %}
+{% set ARGUMENTS = "global const int *step, %s, %s, %s, int behind, int ahead, %s" % (kv.QUERIES, kv.ROPE, kv.CACHE, PACKED) %}
 {# On a GPU, DIMS and PAGE are arguments too, so that no compiler unrolls the loops over them past a lane's registers. #}
 {% set COUNTS = "int dims, int page_size" %}
 
@@ -34,9 +36,15 @@
 {% set KEY_BIASES = KEY_SCALES + PAGE %}
 {% set VALUE_SCALES = KEY_BIASES + PAGE %}
 {% set VALUE_BIASES = VALUE_SCALES + PADDED %}
-{% set LARGEST_KEY_SCALE = VALUE_BIASES + PADDED %}
+{% set SCALE_LIMIT = VALUE_BIASES + PADDED %}
 
-{% macro packed_page(index, head) %}(packed + ({{ kv.page_start(index) }} / PAGE * kv_heads + {{ head }}) * PACKED_WORDS){% endmacro %}
+{# A query takes a page as int8 if the bits of its scale are below this, as integers. It is 0 unless the bits of the keys'
+   `largest` scale are a finite number's. #}
+{% macro scale_limit(largest) -%}
+    ({{ largest }} < 0x7F800000 ? as_int({{ LARGEST_SCALES }} / as_float(MAX({{ largest }}, as_int(1e-30f)))) : 0)
+{%- endmacro %}
+
+{% macro packed_at(index, head) %}(({{ kv.page_start(index) }} / PAGE * packed_heads + {{ head }} - first_packed) * PACKED_WORDS){% endmacro %}
 
 {# Declares, for `sequence`: its `table`, the position of its first token in the batch, its `length` after the batch, and
    the index that its position 0 would have there. #}
@@ -55,7 +63,7 @@ const int origin = sequence_start(sequence) - oldest_new, length = sequence_end(
 const int aligned = (oldest_new / TOKENS + group_x - sequence_start(sequence) / TOKENS - {{ spare }} * sequence) * TOKENS;
 const int from = MAX(aligned, oldest_new), count = MIN(aligned + TOKENS, length) - from;
 if (count <= 0) return;
-const int kv_head = group_y / SHARING, head = first_kv_head * SHARING + group_y;
+const int kv_head = first_packed + group_y / SHARING, head = (first_kv_head + first_packed) * SHARING + group_y;
 {% endmacro %}
 
 {# The last position that a query sees. A decoder's look ahead only within a picture. #}
@@ -65,8 +73,8 @@ const int kv_head = group_y / SHARING, head = first_kv_head * SHARING + group_y;
 
 {# Whether the tile reads page `index` as int8. Any query of the tile's page then sees all of it. #}
 {% macro is_packed() -%}
-    ((from / PAGE - index + 1) * PAGE - 1 <= behind && {{
-        "(index - from / PAGE + 1) * PAGE - 1 <= ahead && (index + 1) * PAGE <= length && (index > 0 || ahead > 0)"
+    (from / PAGE - index < (behind + 1) / PAGE && {{
+        "index - from / PAGE < (ahead + 1) / PAGE && index < length / PAGE && (index > 0 || ahead > 0)"
         if ENCODER else "index > 0 && index < from / PAGE" }})
 {%- endmacro %}
 
@@ -76,8 +84,8 @@ const int sequence = group_z;
 {{ describe_sequence() }}
 const int index = group_x{{ " + MAX(1, (oldest_new - behind) / PAGE)" if not ENCODER }};
 if (index >= (length{{ " - 1" if not ENCODER }}) / PAGE) return;
-global const uchar *page = {{ kv.page("index", "group_y") }};
-global uint *to = {{ packed_page("index", "group_y") }};
+global const uchar *page = {{ kv.page("index", "first_packed + group_y") }};
+global uint *to = packed + {{ packed_at("index", "first_packed + group_y") }};
 {% endmacro %}
 
 {# From the bits of x + ROUNDER for four x, a word of the bytes x + offset; or, if `signed`, of x + offset - 128. #}
