@@ -8,7 +8,7 @@ from support.documents import docx, epub, paragraph, pdf, write, zipped
 from support.programs import need
 
 from mobile_llm.apps.documents import folders, formats
-from mobile_llm.apps.documents.passages import PASSAGE_BYTES, passages
+from mobile_llm.apps.documents.passages import PASSAGE_BYTES, passages, sentences
 
 PAGE = "<title>T</title><style>p{}</style>\n<p>a &amp;\n <b>b</b>c<script>x='<p>'</script>\n"
 PAGE += "<tr><td>1<td>2</tr><pre> i\n  j</pre>"
@@ -97,3 +97,19 @@ def test_links_and_deep_folders_are_named_and_left_out(tmp_path):
     (root / "loop").symlink_to(root)
     assert folders.files_in(root, warnings.append) == [root / "a"]
     assert ["folders deep" in warnings[0], "link is a link" in warnings[1], len(warnings)] == [True, True, 3]
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        [
+            "The key, e.g. the spare,\nis in the shed. Ask Dr. Lee!\n",
+            '"Is the door locked?" ',
+            "Nobody here has tried.",
+        ],
+        ["# Things to do today\n", "- oil the bicycle chain\n", "2. water the tomatoes\n", "Call the dentist back"],
+        ["备用钥匙挂在棚子里。", "每月给链条上油。"],
+    ],
+)
+def test_a_passage_is_cut_into_sentences(expected):
+    assert sentences("".join(expected)) == [" ".join(each.split()) for each in expected]

@@ -9,7 +9,7 @@ import os
 import re
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,11 +21,12 @@ from mobile_llm.storage import cache_dir
 if TYPE_CHECKING:
     from mobile_llm.graph import Floats
 
-VERSION = 1  # of the tables, and of the way that files are read and cut
+VERSION = 2  # of the tables, and of the way that files are read and cut
 WAIT_SECONDS = 120  # for another process's transaction
 COMMIT_BYTES = 2_000_000  # of files
-SCANNED_ROWS = 2048  # vectors at a time
+SCANNED_ROWS = 128  # passages at a time, whose vectors then stay in the CPU's cache
 MAX_QUERY_WORDS = 48
+SETTINGS = "PRAGMA page_size = 16384; PRAGMA secure_delete = ON; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
 SCHEMA = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS roots (path BLOB PRIMARY KEY);
@@ -35,7 +36,7 @@ SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS by_file ON passages (file, number);
     CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5 (
         text, name, content='', tokenize="porter unicode61 remove_diacritics 2 categories 'L* N* M*'");
-    CREATE TABLE IF NOT EXISTS vectors (passage INTEGER, embedder TEXT, vector BLOB, UNIQUE (passage, embedder));
+    CREATE TABLE IF NOT EXISTS vectors (passage INTEGER, embedder TEXT, codes BLOB, UNIQUE (passage, embedder));
     PRAGMA user_version = {VERSION};
     COMMIT;
 """
@@ -83,7 +84,7 @@ def opened() -> Iterator["Index"]:
         path.touch(0o600)
     try:
         with contextlib.closing(sqlite3.connect(path, WAIT_SECONDS, isolation_level="IMMEDIATE")) as db:
-            db.executescript("PRAGMA secure_delete = ON; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+            db.executescript(SETTINGS)
             if not db.execute("PRAGMA user_version").fetchone()[0]:
                 db.executescript(SCHEMA)
             yield Index(db)
@@ -169,13 +170,14 @@ class Index:
         query = f"SELECT id FROM passages WHERE {IN_SCOPE} AND {lacking}"
         return [passage for (passage,) in self.db.execute(query, [json.dumps(scope), embedder])]
 
-    def add_vectors(self, embedder: str, ids: Sequence[int], vectors: "Floats") -> None:
-        """As int8, which keeps a cosine to 1e-3. Their lengths are not needed."""
+    def add_vectors(self, embedder: str, vectors: Mapping[int, "Floats"]) -> None:
+        """Those of each passage's sentences, as int8. Their lengths are not needed."""
         import numpy as np
 
-        codes = np.rint(vectors * 127 / np.maximum(np.abs(vectors).max(axis=1, keepdims=True), 1e-9)).astype(np.int8)
-        rows = [(embedder, row.tobytes(), passage) for passage, row in zip(ids, codes, strict=True)]
-        self.db.executemany("INSERT OR IGNORE INTO vectors SELECT id, ?, ? FROM passages WHERE id = ?", rows)
+        for passage, own in vectors.items():
+            codes = np.rint(own * 127 / np.maximum(np.abs(own).max(axis=1, keepdims=True), 1e-9)).astype(np.int8)
+            row = [embedder, codes.tobytes(), passage]
+            self.db.execute("INSERT OR IGNORE INTO vectors SELECT id, ?, ? FROM passages WHERE id = ?", row)
         self.db.commit()
 
     def by_words(self, scope: Scope, question: str, most: int) -> list[int]:
@@ -188,17 +190,19 @@ class Index:
         return [passage for (passage,) in self.db.execute(query, [match, json.dumps(scope), most])]
 
     def by_meaning(self, scope: Scope, embedder: str, questions: "Floats", most: int) -> list[list[int]]:
-        """For each question, the passages of the highest cosine."""
+        """For each question, the passages that have the sentences of the highest cosine."""
         import numpy as np
 
-        query = f"SELECT id, vector FROM passages CROSS JOIN vectors ON passage = id WHERE {IN_SCOPE} AND embedder = ?"
+        query = f"SELECT id, codes FROM passages CROSS JOIN vectors ON passage = id WHERE {IN_SCOPE} AND embedder = ?"
         cursor = self.db.execute(query, [json.dumps(scope), embedder])
         ids, scores = list[int](), [np.empty((0, len(questions)), np.float32)]
+        width = questions.shape[1]
         while rows := cursor.fetchmany(SCANNED_ROWS):
             some, stored = zip(*rows, strict=True)
-            vectors = np.frombuffer(b"".join(stored), np.int8).reshape(len(rows), -1).astype(np.float32)
+            vectors = np.frombuffer(b"".join(stored), np.int8).reshape(-1, width).astype(np.float32)
             lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
-            scores.append(np.einsum("ij,kj->ik", vectors, questions) / np.maximum(lengths, 1))
+            cosines = np.einsum("ij,kj->ik", vectors, questions) / np.maximum(lengths, 1)
+            scores.append(np.maximum.reduceat(cosines, np.cumsum([0, *map(len, stored[:-1])]) // width))
             ids += some
         return [[ids[at] for at in np.argsort(-own, kind="stable")[:most]] for own in np.concatenate(scores).T]
 
@@ -206,6 +210,12 @@ class Index:
         """The first passages of the files."""
         query = f"SELECT id FROM passages WHERE {IN_SCOPE} AND number < ? ORDER BY number, file LIMIT ?"
         return [passage for (passage,) in self.db.execute(query, [json.dumps(scope), most, most])]
+
+    def following(self, passage: int) -> list[int]:
+        """The next passage of the same file, if there is one."""
+        query = """SELECT next.id FROM passages AS own JOIN passages AS next
+            ON next.file = own.file AND next.number = own.number + 1 WHERE own.id = ?"""
+        return [found for (found,) in self.db.execute(query, [passage])]
 
     def fetch(self, ids: Sequence[int]) -> dict[int, Found]:
         """In the same order, less any that another process has removed."""

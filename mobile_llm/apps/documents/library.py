@@ -4,11 +4,13 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from mobile_llm.apps.documents import index
 from mobile_llm.apps.documents.index import Found, Index, Scope
+from mobile_llm.apps.documents.passages import sentences
 from mobile_llm.apps.lazy_embedder import OFFER, LazyEmbedder
 from mobile_llm.errors import MobileLLMError
 
@@ -21,8 +23,9 @@ CANDIDATES = 60  # of each ranking
 # Reciprocal rank fusion. With the usual 60, two middling ranks would beat a first, and a question in other words than
 # its answer's has only the one.
 FUSION_OFFSET = 3
-WORDS_WEIGHT, EARLIER_WEIGHT = 0.7, 0.5  # beside the meaning of the question itself
+WORDS_WEIGHT, EARLIER_WEIGHT = 0.5, 0.5  # beside the meaning of the question itself
 FOLLOW_UP_WORDS = 7  # a question of no more may lean on the one before
+CONTINUED = 2  # of the best passages bring the next one too: what matches may be only the answer's heading
 BATCH = 16  # passages to a transaction
 LOOK_SECONDS = 0.2
 
@@ -122,6 +125,7 @@ class Library:
                 nearest = opened.by_meaning(scope, key_of(embedder), vectors, CANDIDATES)
                 rankings += zip(nearest, questions.values(), strict=True)
             best = fused(rankings) or opened.openings(scope, CANDIDATES)
+            best[CONTINUED:CONTINUED] = [after for passage in best[:CONTINUED] for after in opened.following(passage)]
             return Search(list(opened.fetch(best).values()), total, bool(embedder), note)
 
     def _caught_up(
@@ -155,19 +159,24 @@ def key_of(embedder: "Embedder") -> str:
 
 
 def embed_missing(opened: Index, scope: Scope, embedder: "Embedder", stop: threading.Event) -> Iterator[int]:
-    """Gives the number of passages that are left, before each batch and at the end."""
+    """Gives the number of passages that are left, before each batch and at the end.
+
+    Each sentence gets a vector. In that of a whole passage one fact is lost: the benchmark then finds a quarter as many.
+    """
     missing = opened.unembedded(scope, key_of(embedder))
     for start in range(0, len(missing), BATCH):
         yield len(missing) - start
         found = opened.fetch(missing[start : start + BATCH])
-        texts = [each.passage.text.strip() for each in found.values()]
+        own = {passage: sentences(each.passage.text) for passage, each in found.items()}
+        texts = [text for some in own.values() for text in some]
         try:
             vectors = embedder.embed(texts, kind="document", truncate=True, cancel=stop)
         except MobileLLMError:
             if stop.is_set():
                 return
             raise
-        opened.add_vectors(key_of(embedder), list(found), vectors)
+        ends = zip(own.items(), accumulate(map(len, own.values())), strict=True)
+        opened.add_vectors(key_of(embedder), {passage: vectors[end - len(some) : end] for (passage, some), end in ends})
     yield 0
 
 

@@ -1,4 +1,4 @@
-"""Cuts a document into passages, at its own breaks where it can."""
+"""Cuts a document into passages at its own breaks, and a passage into sentences."""
 
 import re
 from bisect import bisect_right
@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 from mobile_llm.apps.documents.formats import Block
 
-# One vector is the mean of a passage, so in a longer one a single fact is lost.
-PASSAGE_BYTES = 500
+PASSAGE_BYTES = 400  # short, so that many places can be read for one question
 # The best first: a paragraph's end, a sentence's, a line's, a word's.
 BREAKS = [re.compile(f"(?s).*({end})") for end in (r"\n[ \t]*\n", r"[.!?][\"')”]?\s|[。！？।]", r"\n", r"\s")]
+SENTENCE_ENDS = re.compile(
+    r"""(?<=[.!?])\s+(?![a-z]) | (?<=[.!?]["')”])\s+ | (?<=[。！？।])
+    | \n(?=[ \t]*(?:\n|[-*•#|]|\d+[.)][ ]))  # before a blank line, an item, a heading or a row
+    | (?<=[^\s,;])\n(?=[A-Z][a-z]*[ ][a-z])  # a line of notes may have no full stop
+    """,
+    re.VERBOSE,
+)
+LEAST_SENTENCE_BYTES = 20
 
 
 class Passage(NamedTuple):
@@ -52,3 +59,15 @@ def _end_of_passage(text: str, start: int, size: int) -> int:
             if found := pattern.match(text, start + length // 4, start + length):
                 return found.end()
     return start + length
+
+
+def sentences(text: str) -> list[str]:
+    """A passage's sentences, list items and the like. One that is too short to mean much joins the one before it."""
+    found: list[str] = []
+    for piece in SENTENCE_ENDS.split(text):
+        if piece := " ".join(piece.split()):
+            if found and len(piece.encode()) < LEAST_SENTENCE_BYTES:
+                found[-1] += f" {piece}"
+            else:
+                found.append(piece)
+    return found
