@@ -2,7 +2,7 @@
 """How well and how fast passages are found: documents.py recall|speed FOLDER LANGUAGE_MODEL.gguf [EMBEDDER].
 
 recall  plants the facts of facts.tsv in a copy of the folder's text files, each after a sentence drawn at random, and
-        asks for each in other words. Facts and questions are model-written. The first 50 were used to choose the
+        asks for each in other words. Facts and questions are model-written. The first 100 were used to choose the
         search's constants, and the last 50 were not.
 speed   times questions about the folder, which `mobile-llm index` has embedded, and counts what is embedded again.
 
@@ -56,7 +56,9 @@ def recall(folder, llm, embedder):
         prompts = [read(library, llm, folder, question).messages[-1]["content"] for _, question in FACTS]
         found = [fact in prompt for (fact, _), prompt in zip(FACTS, prompts, strict=True)]
         tokens = statistics.mean(len(llm.tokenizer.encode(prompt)) for prompt in prompts)
-        print(f"embedder {name}: {sum(found[:50])} of the first 50, {sum(found[50:])} of the last; {tokens:.0f} tokens")
+        print(
+            f"embedder {name}: {sum(found[:100])} of the first 100, {sum(found[100:])} of the last 50; {tokens:.0f} tokens"
+        )
         library.close()
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
 
 CONTEXT_SHARE = 3 / 8  # for passages: they are read anew for each question, and the chat needs the rest
+GAP = "\n...\n"
 LEAD = "Passages from my documents:"
 REQUEST = "Use these passages where they help with this:"
 
@@ -42,7 +43,7 @@ class Reading(NamedTuple):
     @property
     def sources(self) -> list[str]:
         """A line for each file, such as "notes/shed.md, lines 3-9, 40"."""
-        return [_source(list(own)) for _, own in groupby(self.excerpts, lambda each: each.file)]
+        return list(map(_source, _by_file(self.excerpts)))
 
 
 def reading(llm: "LLM", messages: list[Message], search: Search, roots: Sequence[Path], reply_room: int) -> Reading:
@@ -52,7 +53,9 @@ def reading(llm: "LLM", messages: list[Message], search: Search, roots: Sequence
     free = llm.context - reply_room - needed - len(llm.tokenizer.encode(f"{LEAD}\n\n{REQUEST}\n"))
     room, chosen = int(llm.context * CONTEXT_SHARE), list[Found]()
     for found in search.found:
-        tokens = len(llm.tokenizer.encode(_shown(_excerpts([found], roots)[0]))) + 2
+        is_named = any(each.path == found.path for each in chosen)
+        shown = GAP + found.passage.text.strip() if is_named else _shown(_excerpts([found], roots))
+        tokens = len(llm.tokenizer.encode(shown)) + 2
         if tokens > free or (chosen and tokens > room):
             break
         room, free = room - tokens, free - tokens
@@ -64,7 +67,7 @@ def reading(llm: "LLM", messages: list[Message], search: Search, roots: Sequence
             f"A context of {llm.context} tokens has no room for a passage. Ask less, or raise --context."
         )
     excerpts = _excerpts(chosen, roots)
-    content = "\n\n".join([LEAD, *map(_shown, excerpts), f"{REQUEST}\n{question}"])
+    content = "\n\n".join([LEAD, *map(_shown, _by_file(excerpts)), f"{REQUEST}\n{question}"])
     way = "words and meaning" if search.by_meaning else "words alone"
     note = f"The documents do not fit the context, so only {len(chosen)} of {search.total:,} passages are read"
     return Reading(
@@ -100,8 +103,13 @@ def _excerpts(found: Sequence[Found], roots: Sequence[Path]) -> list[Excerpt]:
     ]
 
 
-def _shown(excerpt: Excerpt) -> str:
-    return f"[{_source([excerpt])}]\n{excerpt.text}"
+def _by_file(excerpts: list[Excerpt]) -> list[list[Excerpt]]:
+    return [list(own) for _, own in groupby(excerpts, lambda each: each.file)]
+
+
+def _shown(own: list[Excerpt]) -> str:
+    """The model gets only the file's name: folders and numbers would take a third of the room."""
+    return f"[{own[0].file.rpartition('/')[2]}]\n{GAP.join(each.text for each in own)}"
 
 
 def _source(own: list[Excerpt]) -> str:

@@ -21,10 +21,10 @@ from mobile_llm.storage import cache_dir
 if TYPE_CHECKING:
     from mobile_llm.graph import Floats
 
-VERSION = 2  # of the tables, and of the way that files are read and cut
+VERSION = 3  # of the tables, and of the way that files are read and cut
 WAIT_SECONDS = 120  # for another process's transaction
 COMMIT_BYTES = 2_000_000  # of files
-SCANNED_ROWS = 128  # passages at a time, whose vectors then stay in the CPU's cache
+SAMPLED_PASSAGES = 1000  # for the mean vector
 MAX_QUERY_WORDS = 48
 SETTINGS = "PRAGMA page_size = 16384; PRAGMA secure_delete = ON; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
 SCHEMA = f"""
@@ -170,14 +170,12 @@ class Index:
         query = f"SELECT id FROM passages WHERE {IN_SCOPE} AND {lacking}"
         return [passage for (passage,) in self.db.execute(query, [json.dumps(scope), embedder])]
 
-    def add_vectors(self, embedder: str, vectors: Mapping[int, "Floats"]) -> None:
-        """Those of each passage's sentences, as int8. Their lengths are not needed."""
-        import numpy as np
+    def add_vectors(self, embedder: str, embedded: Mapping[int, "Floats"]) -> None:
+        """For each passage, those of its sentences."""
+        from mobile_llm.apps.documents import vectors
 
-        for passage, own in vectors.items():
-            codes = np.rint(own * 127 / np.maximum(np.abs(own).max(axis=1, keepdims=True), 1e-9)).astype(np.int8)
-            row = [embedder, codes.tobytes(), passage]
-            self.db.execute("INSERT OR IGNORE INTO vectors SELECT id, ?, ? FROM passages WHERE id = ?", row)
+        rows = [(embedder, vectors.encode(own), passage) for passage, own in embedded.items()]
+        self.db.executemany("INSERT OR IGNORE INTO vectors SELECT id, ?, ? FROM passages WHERE id = ?", rows)
         self.db.commit()
 
     def by_words(self, scope: Scope, question: str, most: int) -> list[int]:
@@ -190,31 +188,24 @@ class Index:
         return [passage for (passage,) in self.db.execute(query, [match, json.dumps(scope), most])]
 
     def by_meaning(self, scope: Scope, embedder: str, questions: "Floats", most: int) -> list[list[int]]:
-        """For each question, the passages that have the sentences of the highest cosine."""
-        import numpy as np
+        """For each question, the passages that have the nearest sentences."""
+        from mobile_llm.apps.documents import vectors
 
         query = f"SELECT id, codes FROM passages CROSS JOIN vectors ON passage = id WHERE {IN_SCOPE} AND embedder = ?"
-        cursor = self.db.execute(query, [json.dumps(scope), embedder])
-        ids, scores = list[int](), [np.empty((0, len(questions)), np.float32)]
-        width = questions.shape[1]
-        while rows := cursor.fetchmany(SCANNED_ROWS):
-            some, stored = zip(*rows, strict=True)
-            vectors = np.frombuffer(b"".join(stored), np.int8).reshape(-1, width).astype(np.float32)
-            lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
-            cosines = np.einsum("ij,kj->ik", vectors, questions) / np.maximum(lengths, 1)
-            scores.append(np.maximum.reduceat(cosines, np.cumsum([0, *map(len, stored[:-1])]) // width))
-            ids += some
-        return [[ids[at] for at in np.argsort(-own, kind="stable")[:most]] for own in np.concatenate(scores).T]
+        arguments = [json.dumps(scope), embedder]
+        sample = self.db.execute(f"{query} AND id % ? = 0", [*arguments, self.count(scope) // SAMPLED_PASSAGES + 1])
+        centre = vectors.mean([codes for _, codes in sample], questions.shape[1])
+        return vectors.nearest(self.db.execute(query, arguments), questions, centre, most)
 
     def openings(self, scope: Scope, most: int) -> list[int]:
         """The first passages of the files."""
         query = f"SELECT id FROM passages WHERE {IN_SCOPE} AND number < ? ORDER BY number, file LIMIT ?"
         return [passage for (passage,) in self.db.execute(query, [json.dumps(scope), most, most])]
 
-    def following(self, passage: int) -> list[int]:
-        """The next passage of the same file, if there is one."""
-        query = """SELECT next.id FROM passages AS own JOIN passages AS next
-            ON next.file = own.file AND next.number = own.number + 1 WHERE own.id = ?"""
+    def neighbours(self, passage: int) -> list[int]:
+        """The passages after it and before it in its file."""
+        query = """SELECT other.id FROM passages AS own JOIN passages AS other ON other.file = own.file
+            AND other.number IN (own.number - 1, own.number + 1) WHERE own.id = ? ORDER BY other.number DESC"""
         return [found for (found,) in self.db.execute(query, [passage])]
 
     def fetch(self, ids: Sequence[int]) -> dict[int, Found]:

@@ -22,11 +22,11 @@ Progress = Callable[[str, int, int], None]
 CANDIDATES = 60  # of each ranking
 # Reciprocal rank fusion. With the usual 60, two middling ranks would beat a first, and a question in other words than
 # its answer's has only the one.
-FUSION_OFFSET = 3
-WORDS_WEIGHT, EARLIER_WEIGHT = 0.5, 0.5  # beside the meaning of the question itself
+FUSION_OFFSET = 1
+WORDS_WEIGHT, EARLIER_WEIGHT = 0.4, 0.4  # beside the meaning of the question itself
 FOLLOW_UP_WORDS = 7  # a question of no more may lean on the one before
-CONTINUED = 2  # of the best passages bring the next one too: what matches may be only the answer's heading
-BATCH = 16  # passages to a transaction
+WITH_NEIGHBOURS = 3  # of the best passages: what matches may be only a part of the answer, or its heading
+BATCH = 32  # passages to a transaction
 LOOK_SECONDS = 0.2
 
 
@@ -125,7 +125,8 @@ class Library:
                 nearest = opened.by_meaning(scope, key_of(embedder), vectors, CANDIDATES)
                 rankings += zip(nearest, questions.values(), strict=True)
             best = fused(rankings) or opened.openings(scope, CANDIDATES)
-            best[CONTINUED:CONTINUED] = [after for passage in best[:CONTINUED] for after in opened.following(passage)]
+            beside = [other for passage in best[:WITH_NEIGHBOURS] for other in opened.neighbours(passage)]
+            best[2 * WITH_NEIGHBOURS : 2 * WITH_NEIGHBOURS] = beside
             return Search(list(opened.fetch(best).values()), total, bool(embedder), note)
 
     def _caught_up(
@@ -161,7 +162,7 @@ def key_of(embedder: "Embedder") -> str:
 def embed_missing(opened: Index, scope: Scope, embedder: "Embedder", stop: threading.Event) -> Iterator[int]:
     """Gives the number of passages that are left, before each batch and at the end.
 
-    Each sentence gets a vector. In that of a whole passage one fact is lost: the benchmark then finds a quarter as many.
+    Each sentence gets a vector. In that of a whole passage, one fact is lost among the others.
     """
     missing = opened.unembedded(scope, key_of(embedder))
     for start in range(0, len(missing), BATCH):

@@ -7,9 +7,17 @@ from typing import NamedTuple
 
 from mobile_llm.apps.documents.formats import Block
 
-PASSAGE_BYTES = 400  # short, so that many places can be read for one question
-# The best first: a paragraph's end, a sentence's, a line's, a word's.
-BREAKS = [re.compile(f"(?s).*({end})") for end in (r"\n[ \t]*\n", r"[.!?][\"')”]?\s|[。！？।]", r"\n", r"\s")]
+PASSAGE_BYTES = 500
+USUAL_SHARE = 0.5  # of that: passages are short, so that many places can be read for one question
+PARAGRAPH, SENTENCE = r"\n[ \t]*\n", r"[.!?][\"')”]?\s|[。！？।]"
+# Where a passage ends, the best first, and the share of its most bytes that it may then have.
+BREAKS = [
+    (re.compile(f"(?s).*({PARAGRAPH})"), USUAL_SHARE),
+    (re.compile(f"(?s).*({SENTENCE})"), USUAL_SHARE),
+    (re.compile(f"(?s).*?({PARAGRAPH}|{SENTENCE})"), 1),
+    (re.compile(r"(?s).*\n"), USUAL_SHARE),
+    (re.compile(r"(?s).*\s"), USUAL_SHARE),
+]
 SENTENCE_ENDS = re.compile(
     r"""(?<=[.!?])\s+(?![a-z]) | (?<=[.!?]["')”])\s+ | (?<=[。！？।])
     | \n(?=[ \t]*(?:\n|[-*•#|]|\d+[.)][ ]))  # before a blank line, an item, a heading or a row
@@ -54,9 +62,9 @@ def passages(blocks: Iterable[Block], size: int = PASSAGE_BYTES) -> Iterator[Pas
 
 def _end_of_passage(text: str, start: int, size: int) -> int:
     length = len(text[start : start + size].encode()[:size].decode(errors="ignore"))
-    if start + length < len(text):
-        for pattern in BREAKS:
-            if found := pattern.match(text, start + length // 4, start + length):
+    if start + length < len(text) or length > size * USUAL_SHARE:
+        for pattern, share in BREAKS:
+            if found := pattern.match(text, start + length // 6, start + int(length * share)):
                 return found.end()
     return start + length
 
