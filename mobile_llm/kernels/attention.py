@@ -19,6 +19,7 @@ CPU_SUMS = 12  # vectors that decode keeps in registers
 CPU_MERGED_BLOCKS = 32  # of 32 values, that one group merges
 GPU_TILE = 32  # queries in prefill; a group has two lanes for each
 GPU_DECODE_LANES = 128
+GPU_TILE_QUERIES = 4  # tokens share a decode group up to this; more would take the local memory of other groups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,14 +122,16 @@ def decode_shape(config: KernelConfig, heads: Heads, bucket: int) -> DecodeShape
         columns, vectors = heads.padded(config) // 4, config.split // 4
         key_slices, value_slices = _slices(config, heads, lanes)
         query_bytes = 16 * (columns + vectors + max(key_slices * vectors, value_slices * columns)) + 8 * vectors + 12
-        in_registers = (4 if config.family == "mali" else 8) // -(-columns // lanes)
+        if config.family == "mali":
+            in_registers, query_bytes = 4, query_bytes + 16 * round_up(columns, lanes)
+        else:
+            in_registers = 8 // -(-columns // lanes)
         return max(1, min(in_registers, (config.local_bytes - 32 * columns) // query_bytes))
 
     widths = [min(config.most_lanes, GPU_DECODE_LANES // narrower) for narrower in (1, 2, 4)]
     lanes = max(widths, key=lambda lanes: together(room(lanes)))
-    return DecodeShape(
-        together(room(lanes)), power_of_two_below(min(bucket, room(lanes) // together(room(lanes)))), lanes
-    )
+    most_tokens = min(GPU_TILE_QUERIES, room(lanes)) // together(room(lanes))
+    return DecodeShape(together(room(lanes)), power_of_two_below(min(bucket, most_tokens)), lanes)
 
 
 def decode(config: KernelConfig, heads: Heads, shape: DecodeShape, *, stores: bool) -> Kernel:
@@ -138,6 +141,7 @@ def decode(config: KernelConfig, heads: Heads, shape: DecodeShape, *, stores: bo
         keys_ahead = 4 * largest_divisor(heads.padded(config) // key_slices // 4, config.loads_ahead // 4)
         constants |= {"KEY_SLICES": key_slices, "KEYS_AHEAD": keys_ahead}
         constants |= {"VALUE_SLICES": value_slices, "VALUES_AHEAD": config.loads_ahead}
+        constants["IN_REGISTERS"] = config.family != "mali"
     else:
         counts = [shape.heads << doubling for doubling in range(shape.tokens.bit_length())]
         constants["VARIANTS"] = tuple((count, *_vectors_in_flight(config, heads, count)) for count in counts)

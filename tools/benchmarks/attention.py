@@ -23,8 +23,10 @@ from support.one_sequence import OneSequence
 from support.op_checks import random_tensor
 
 from mobile_llm.compiler import compile_graph, ops
+from mobile_llm.compiler.batch import Batch, Extension
 from mobile_llm.compiler.program import Extent
 from mobile_llm.graph import Graph
+from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.runtime.device import Device
 from mobile_llm.runtime.executable import Info
 
@@ -44,31 +46,34 @@ def layers(heads: str, count: int) -> tuple[Graph, int]:
 
 def seconds(backend: OneSequence, rows: np.ndarray, depth: int, tokens: int) -> float:
     """Of all the layers' attention, for `tokens` that follow `depth` positions."""
-    program, runner, total = backend.program, backend.runner, 0.0
+    total = 0.0
     backend.rewind(min(backend.position, depth))
     while backend.position < depth + tokens:
         timed = backend.position >= depth
         count = min(backend.chunk, depth + tokens * timed - backend.position)
-        backend.submit([0] * count, 0, whole=True, inputs={"x": np.roll(rows, backend.position, axis=1)[:count]})
-        backend.wait()
-        if not timed:
-            continue
-        bucket = next(bucket for most, bucket in program.buckets.items() if most >= count)
-        extent = Extent(count, 1, (backend.position - 1) // program.split)
-        work = [(launch, launch.groups(extent)) for launch in bucket.body if launch.kernel.name.startswith("attention")]
-        turns = max(1, round(LEAST_SECONDS / fastest(runner, work, 1)))
-        total += fastest(runner, work * turns, REPEATS) / turns
+        inputs = {"x": np.roll(rows, backend.position, axis=1)[:count]}
+        batch = Batch([Extension(backend.sequence, [0] * count)], prefill=count > FEW_TOKENS, whole=True, inputs=inputs)
+        backend.run(batch, backend.cache).wait()
+        if timed:
+            turns = max(1, round(LEAST_SECONDS / replay(backend, batch, 1)))
+            total += min(replay(backend, batch, turns) for _ in range(REPEATS)) / turns
     return total
 
 
-def fastest(runner, work: list, repeats: int) -> float:
-    prepared, times = runner.prepare(work), []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        runner.start(prepared)
-        runner.wait()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def replay(backend: OneSequence, batch: Batch, turns: int) -> float:
+    """Runs the batch's attention again, so many times in one submission. Each submission uses its inputs up."""
+    program, runner, count = backend.program, backend.runner, len(batch.tokens)
+    bucket = next(bucket for most, bucket in program.buckets.items() if most >= count)
+    extent = Extent(count, 1, batch.last_position // program.split)
+    work = [(launch, launch.groups(extent)) for launch in bucket.body if launch.kernel.name.startswith("attention")]
+    prepared, [(place, _)], x = runner.prepare(work * turns), program.inputs, batch.inputs["x"]
+    runner.write(program.step, batch.step(program.retentions, []))
+    runner.write(place.buffer, np.pad(x, [(0, 0), (0, place.stride - x.shape[1])]))
+    runner.read(place.buffer, 0, 4)  # waits for the writes
+    start = time.perf_counter()
+    runner.start(prepared)
+    runner.wait()
+    return time.perf_counter() - start
 
 
 def main() -> None:

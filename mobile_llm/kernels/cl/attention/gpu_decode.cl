@@ -3,15 +3,17 @@
 // A phone's contexts are a few hundred to a few thousand positions, so a group often has one chunk, and its time is
 // the length of its chain of loads. The group is therefore wide. In scoring, a lane has 4 positions and one of
 // KEY_SLICES runs of the head; in mixing, 4 values of the head and every VALUE_SLICES-th position. Both keep their
-// sums for all the queries in registers, and local memory adds the slices.
+// sums for all the queries in registers, and local memory adds the slices. Unless IN_REGISTERS, the mixed values wait
+// there between chunks.
 {% import "attention/cache.cl" as kv with context %}
 {% import "attention/decode.cl" as decode with context %}
-{% from "attention/gpu_softmax.cl" import power_of_two, raise %}
+{% from "attention/gpu_softmax.cl" import capped, power_of_two, raise %}
 {% set QUERIES = HEADS * TOKENS %}
 {% set VECTORS = CHUNK // 4 %}
 {% set COLUMNS = PADDED // 4 %}
 {% set rounds = range(-(-COLUMNS // LANES)) %}
 {% set each_query = range(QUERIES) %}
+{% macro kept(r, i) %}{{ "kept%d_%d" % (r, i) if IN_REGISTERS else "kept[%d + lane]" % ((r * QUERIES + i) * LANES) }}{% endmacro %}
 
 KERNEL void attention({{ decode.ARGUMENTS }}, int padded) {
     const int run = padded / KEY_SLICES;  // of an argument, so that no compiler unrolls its loop past the registers
@@ -19,6 +21,9 @@ KERNEL void attention({{ decode.ARGUMENTS }}, int padded) {
     local floats slices[{{ [QUERIES * KEY_SLICES * VECTORS, QUERIES * VALUE_SLICES * COLUMNS, kv.WORK_FLOATS // 4 + 1] | max }}];
     local floats peaks[QUERIES * VECTORS / 4], denominators[QUERIES * VECTORS / 4];  // a float for each vector of scores
     local float maxima[QUERIES], earlier_maxima[QUERIES], rescale[QUERIES];
+    {% if not IN_REGISTERS %}
+    local floats kept[{{ rounds | length * QUERIES * LANES }}];
+    {% endif %}
     {{ decode.find_work() }}
 
     {% set row_lanes = [LANES, 32] | min %}
@@ -31,10 +36,13 @@ KERNEL void attention({{ decode.ARGUMENTS }}, int padded) {
     {{ decode.store_own("((local float *)slices)") }}
     sync_global();
 
-    {% for r in rounds %}
-    floats {% for i in each_query %}mixed{{ r }}_{{ i }} = 0.0f{{ ";" if loop.last else "," }} {% endfor %}
+    {% for r in rounds if IN_REGISTERS %}
+    floats {% for i in each_query %}{{ kept(r, i) }} = 0.0f{{ ";" if loop.last else "," }} {% endfor %}
 
     {% endfor %}
+    {% if not IN_REGISTERS %}
+    for (int i = lane; i < QUERIES * CEIL_DIV(padded, 4 * LANES) * LANES; i += LANES) kept[i] = 0.0f;
+    {% endif %}
     for (int start = first_chunk * CHUNK; start < to; start += splits * CHUNK) {
         const int begin = MAX(from - start, 0), end = MIN(to - start, CHUNK);
 
@@ -71,7 +79,7 @@ KERNEL void attention({{ decode.ARGUMENTS }}, int padded) {
             floats scores = {% for slice in range(KEY_SLICES) %}parts[{{ slice * VECTORS }}]{{ ";" if loop.last else " + " }}{% endfor %}
 
             {% if SOFTCAP %}
-            scores = softcap(scores, cap);
+            scores = {{ capped("scores") }};
             {% endif %}
             {% for c in "xyzw" %}
             scores.{{ c }} = (uint)(age - {{ loop.index0 }}) <= (uint)behind ? scores.{{ c }} : LOWEST;
@@ -101,7 +109,7 @@ KERNEL void attention({{ decode.ARGUMENTS }}, int padded) {
         if ({{ r * LANES }} + lane < VALUE_SLICES * COLUMNS) {
             const int slice = (uint)lane / COLUMNS, column = ({{ r * LANES }} + (uint)lane % COLUMNS) * 4;
             {% for i in each_query %}
-            mixed{{ r }}_{{ i }} *= rescale[{{ i }}];
+            floats mixed{{ i }} = {{ kept(r, i) }} * rescale[{{ i }}];
             {% endfor %}
             for (int first = begin & -PAGE; first < end; first += PAGE) {
                 global const uchar *page = {{ kv.page("(uint)(start + first) / PAGE", "kv_head") }};
@@ -113,12 +121,15 @@ KERNEL void attention({{ decode.ARGUMENTS }}, int padded) {
                     {% for j in range(ahead) %}
                     {{ kv.load_values("values%d" % j, "page", "slot + %d" % (j * VALUE_SLICES), "column") }}
                     {% for i in each_query %}
-                    mixed{{ r }}_{{ i }} = MAD(values{{ j }}, (floats)own[{{ i * CHUNK + j * VALUE_SLICES }} + slot], mixed{{ r }}_{{ i }});
+                    mixed{{ i }} = MAD(values{{ j }}, (floats)own[{{ i * CHUNK + j * VALUE_SLICES }} + slot], mixed{{ i }});
                     {% endfor %}
                     {% endfor %}
                 }
                 {% endfor %}
             }
+            {% for i in each_query %}
+            {{ kept(r, i) }} = mixed{{ i }};
+            {% endfor %}
         }
         {% endfor %}
     }
@@ -126,7 +137,7 @@ KERNEL void attention({{ decode.ARGUMENTS }}, int padded) {
     {% for r in rounds %}
     if ({{ r * LANES }} + lane < VALUE_SLICES * COLUMNS) {
         {% for i in each_query %}
-        slices[{{ i * VALUE_SLICES * COLUMNS + r * LANES }} + lane] = mixed{{ r }}_{{ i }};
+        slices[{{ i * VALUE_SLICES * COLUMNS + r * LANES }} + lane] = {{ kept(r, i) }};
         {% endfor %}
     }
     {% endfor %}

@@ -8,7 +8,7 @@
 {% import "attention/prefill.cl" as prefill with context %}
 {% from "attention/gpu_quantize.cl" import hadamard, quantize with context %}
 {% from "results.cl" import emit with context %}
-{% from "attention/gpu_softmax.cl" import raise %}
+{% from "attention/gpu_softmax.cl" import capped, raise %}
 {% set VECTORS = TOKENS // 4 %}
 {% set ROUNDS = -(-DIMS // 64) %}
 {% set eight = range(8) %}
@@ -170,7 +170,7 @@ KERNEL void attention_prefill({{ prefill.ARGUMENTS }}, global float *scratch, in
                 {% endfor %}
                 {% if SOFTCAP %}
                 {% for j in eight %}
-                score{{ j }} *= query_scales[v], score{{ j }} = softcap(score{{ j }}, cap);
+                score{{ j }} *= query_scales[v], score{{ j }} = {{ capped("score%d" % j) }};
                 {% endfor %}
                 {% endif %}
                 {{ share_maxima() }}
@@ -226,16 +226,15 @@ KERNEL void attention_prefill({{ prefill.ARGUMENTS }}, global float *scratch, in
                 uint at = scratch_at + 4 * v;
                 for (int d = 0, last = (int)(8 * part) < end ? dims : 0; d < last; d++, at += scratch_stride) {
                     const floats four = load_floats(scratch + at);
-                    {{ kv.load_keys("keys0", "page", "8 * part", "d", "width") }}
-                    {{ kv.load_keys("keys1", "page", "8 * part + 4", "d", "width") }}
                     {% for j in eight %}
+                    {{ kv.load_keys("keys%d" % (j // 4), "page", "8 * part + %d" % j, "d", "width") if j % 4 == 0 }}
                     score{{ j }} = MAD(four, (floats){{ of_eight("keys", j) }}, score{{ j }});
                     {% endfor %}
                 }
                 const ints first = {{ "select(firsts[v], (ints)(1 << 30), as_ints(query_scales[v]) < limit)" if INT8 else "firsts[v]" }};
                 const words past_first = as_words(index * PAGE + (int)(8 * part) - first), span = as_words(lasts[v] - firsts[v]);
                 {% for j in eight %}
-                score{{ j }} = select((floats)LOWEST, {{ "softcap(score%d, cap)" % j if SOFTCAP else "score%d" % j }}, past_first + {{ j }}u <= span);
+                score{{ j }} = select((floats)LOWEST, {{ capped("score%d" % j) if SOFTCAP else "score%d" % j }}, past_first + {{ j }}u <= span);
                 {% endfor %}
                 {{ share_maxima() }}
                 const floats maximum = fmax(earlier, highest);
@@ -257,9 +256,8 @@ KERNEL void attention_prefill({{ prefill.ARGUMENTS }}, global float *scratch, in
 
                 for (int slot = begin; slot < end; slot++) {
                     const floats four = weights[slot * VECTORS + v];
-                    {{ kv.load_values("values0", "page", "slot", "channel", "width") }}
-                    {{ kv.load_values("values1", "page", "slot", "channel + 4", "width") }}
                     {% for j in eight %}
+                    {{ kv.load_values("values%d" % (j // 4), "page", "slot", "channel + %d" % j, "width") if j % 4 == 0 }}
                     sum{{ j }} = MAD(four, (floats){{ of_eight("values", j) }}, sum{{ j }});
                     {% endfor %}
                 }

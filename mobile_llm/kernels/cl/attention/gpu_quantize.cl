@@ -39,10 +39,11 @@ for (int run = 0; run < {{ count }}; run += {{ size }}) {
 
 {# Rotates a column's values in place, as cache.cl's `hadamard` does. #}
 {% macro hadamard(value, count) %}
-for (int run = 0; run < {{ count }}; run += 32) {
-    {{ load_run(value, 32, 32) }}
-    {% for i in range(32) %}
-    {{ value("run + %d" % i) }} = x{{ i }} * 0.176776695f;
-    {% endfor %}
+for (int apart = 1; apart < 32; apart *= 2) {
+    for (int pair = 0; 2 * pair < {{ count }}; pair++) {
+        const int first = pair + (pair & -apart);
+        const float a = {{ value("first") }}, b = {{ value("first + apart") }};
+        {{ value("first") }} = (a + b) * 0.70710678f, {{ value("first + apart") }} = (a - b) * 0.70710678f;
+    }
 }
 {% endmacro %}

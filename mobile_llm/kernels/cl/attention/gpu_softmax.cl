@@ -8,3 +8,8 @@
 {{ vector }}.{{ c }} = {{ power_of_two(vector ~ "." ~ c) }};
 {% endfor %}
 {% endmacro %}
+
+{# cap * tanh(x / cap), in few registers. Subtracting x from itself keeps a NaN or an infinity in sight. #}
+{% macro capped(x) -%}
+    (({{ x }} - {{ x }}) + cap - 2.0f * cap * native_recip(1.0f + native_exp2(clamp({{ x }} * (2.88539008f * native_recip(cap)), -60.0f, 60.0f))))
+{%- endmacro %}
