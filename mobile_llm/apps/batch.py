@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,8 @@ CUT_JSON: dict[str | None, str] = {
     "length": "Its JSON was cut off at the token limit. Give the line a higher max_tokens.",
     "context": "Its JSON was cut off by the end of the context. Run again with a larger --context.",
 }
+JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+JSON_OBJECT = re.compile(r'\{.*"(?:prompt|messages)"\s*:')
 SHORTEST_MISSPELT = 8  # characters: a shorter field that is near an option's name, like "speed", is a word of its own
 
 
@@ -61,18 +64,19 @@ class Settings:
         return {name: value for name, value in self.options.items() if name not in dropped}
 
 
-def parse_prompts(text: str, name: str, folder: Path = Path()) -> list[Prompt]:
+def parse_prompts(text: str, name: str, folder: Path = Path(), instruction: str = "") -> list[Prompt]:
     """Every line is checked before any is answered. Equal lines are told apart by how many came before.
 
-    The paths of pictures are relative to `folder`.
+    The paths of pictures are relative to `folder`. The `instruction` goes before each prompt.
     """
-    prompts = []
+    prompts, plain = [], not is_json_lines(text, name)
     seen: collections.Counter[str] = collections.Counter()
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
-            fields = json.loads(line, parse_constant=lambda _: None)  # NaN is a table's empty cell
+            # NaN is a table's empty cell.
+            fields = line.strip() if plain else json.loads(line, parse_constant=lambda _: None)
             fields = {"prompt": fields} if isinstance(fields, str) else fields
             content = fingerprint(fields)
         except (ValueError, RecursionError) as error:
@@ -83,15 +87,28 @@ def parse_prompts(text: str, name: str, folder: Path = Path()) -> list[Prompt]:
         if problem := fault_of(fields):
             raise MobileLLMError(f"{name}, line {number}: {problem}")
         try:
-            request, digests = with_pictures_found(fields, folder)
+            request, digests = with_pictures_found(instructed(fields, instruction), folder)
         except MobileLLMError as error:
             raise MobileLLMError(f"{name}, line {number}: {error}") from None
         content = fingerprint([content, digests]) if digests else content
         seen[content] += 1
         prompts.append(Prompt(number, f"{content}-{seen[content]}", fields, request))
     if not prompts:
-        raise MobileLLMError(f'{name} has no prompts. Write one object a line, like {{"prompt": "Hi"}}.')
+        raise MobileLLMError(f'{name} has no prompts. Write one a line, as text or like {{"prompt": "Hi"}}.')
     return prompts
+
+
+def is_json_lines(text: str, name: str) -> bool:
+    """By its name, or by any line that is a request: so a damaged line is an error, and never a prompt."""
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    named = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json")
+    return named or all(map(JSON_STRING.fullmatch, lines)) or any(map(JSON_OBJECT.match, lines))
+
+
+def instructed(fields: dict[str, Any], instruction: str) -> dict[str, Any]:
+    if instruction and fields.get("messages") is not None:
+        raise MobileLLMError('an instruction cannot go before "messages". Give it with --system.')
+    return fields | {"prompt": f"{instruction}\n\n{fields['prompt']}"} if instruction else fields
 
 
 def fault_of(fields: object) -> str | None:

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,7 @@ ID = re.compile(r"\w[\w-]{0,63}")
 LEFTOVER = re.compile(r"\.\w{8}\.tmp")  # of a kill in the middle of a save
 COMMAND = re.compile(r"/\w+\s+|/(?=/)")  # what stands before a message's text at the prompt
 ROLES = ("system", "user", "assistant", "tool")
+LONGEST_TITLE = 80
 RESERVE_BYTES = 1 << 20  # of the disk are held back for chats, and given up when it fills
 
 
@@ -47,9 +49,27 @@ class Chat:
 
     @property
     def title(self) -> str:
-        """The start of the first question."""
+        """The name that it was given, or else the start of the first question."""
+        if isinstance(name := self.other_keys.get("title"), str):
+            return name
         first = next((message["content"] for message in self.messages if message["role"] == "user"), self.draft)
-        return " ".join(first[:400].split())[:80]
+        return as_title(first)
+
+    def rename(self, name: str) -> None:
+        """An empty name gives the title back to the first question."""
+        if len(name) > LONGEST_TITLE:
+            raise MobileLLMError(f"A chat's name has at most {LONGEST_TITLE} characters. Shorten it.")
+        self.other_keys.pop("title", None)
+        self.other_keys |= {"title": as_title(name)} if name.strip() else {}
+
+    def has_words(self, words: str) -> bool:
+        """Whether each is somewhere in its title or its messages, earlier answers included, in either case."""
+        text = "\n".join([self.title, *(each["content"] for each in all_messages(self.messages))]).casefold()
+        return all(word in text for word in words.casefold().split())
+
+
+def as_title(text: str) -> str:
+    return " ".join(text[: 5 * LONGEST_TITLE].split())[:LONGEST_TITLE]
 
 
 @dataclass(frozen=True)
@@ -204,8 +224,8 @@ def remembered_lines() -> list[str]:
         return [entry.text for entry in prompt_history.remove(lambda entry: entry.chat_id in gone)]
 
 
-def recent(limit: int | None = 20, offset: int = 0) -> list[Summary]:
-    """The newest chats first. Only those returned are opened, and one that does not open is listed with its error."""
+def recent(limit: int | None = 20, offset: int = 0, words: str = "") -> list[Summary]:
+    """The newest chats first, of those that have all the `words`. One that does not open is listed with its error."""
     found = []
     with contextlib.suppress(FileNotFoundError), os.scandir(folder()) as entries:
         for entry in entries:
@@ -214,7 +234,16 @@ def recent(limit: int | None = 20, offset: int = 0) -> list[Summary]:
                     found.append((entry.stat().st_mtime, entry.name[:-5]))
                 elif LEFTOVER.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > 3600:
                     os.unlink(entry.path)
-    return [summarise(chat_id, updated) for updated, chat_id in sorted(found, reverse=True)[offset:][:limit]]
+    matching = (each for each in sorted(found, reverse=True) if not words.strip() or _has_words(each[1], words))
+    chosen = itertools.islice(matching, offset, None if limit is None else offset + limit)
+    return [summarise(chat_id, updated) for updated, chat_id in chosen]
+
+
+def _has_words(chat_id: str, words: str) -> bool:
+    try:
+        return load(chat_id).has_words(words)
+    except MobileLLMError:
+        return False
 
 
 def summarise(chat_id: str, updated: float) -> Summary:

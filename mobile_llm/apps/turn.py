@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mobile_llm.apps import chat_pictures
 from mobile_llm.apps.chats import Message
+from mobile_llm.errors import MobileLLMError
 
 CHECKPOINT_SECONDS = 2.0  # between saves of a reply under way: what a kill can take of it
 UNFINISHED = ("cancelled", "error", "battery")  # the finish reasons of a reply that was not let run to its end
@@ -15,15 +16,21 @@ def last_question(messages: Sequence[Message]) -> int:
 
 
 class Turn:
-    """A new question after `messages`, or with `replace` one in place of the last. The same text again is a retry.
+    """A new question after `messages`, or one that replaces those from `at` on. The same text again is a retry.
 
     `pictures` are stored ones. A question that replaces another has that one's too.
     """
 
     def __init__(
-        self, messages: list[Message], question: str, *, replace: bool = False, pictures: Sequence[str] = ()
+        self,
+        messages: list[Message],
+        question: str,
+        *,
+        replace: bool = False,
+        at: int | None = None,
+        pictures: Sequence[str] = (),
     ) -> None:
-        at = last_question(messages) if replace else len(messages)
+        at = last_question(messages) if replace else len(messages) if at is None else at
         self.before, self.question = messages, question
         earlier = messages[at].get(chat_pictures.KEY, []) if at < len(messages) else []
         names = [*earlier, *(name for name in pictures if name not in earlier)]
@@ -59,6 +66,37 @@ class Turn:
         if self.sources:
             reply = reply | {"sources": self.sources}
         return [*self.asked, reply if finish_reason == "stop" else reply | {"finish_reason": finish_reason}]
+
+
+class Continuation(Turn):
+    """More of the last reply, which was cut short."""
+
+    def __init__(self, messages: list[Message]) -> None:
+        if not (messages and messages[-1]["role"] == "assistant" and last_question(messages) < len(messages)):
+            raise MobileLLMError("There is no reply to continue. Send a message first.")
+        if messages[-1].get("finish_reason", "stop") in ("stop", "tool_calls"):
+            raise MobileLLMError("The last reply is complete. Ask for more in a new message.")
+        at = last_question(messages)
+        super().__init__(messages, messages[at]["content"], at=at)
+        self.prompt, self.start = messages, len(messages) - 1
+
+    def transcript(self, reply: Message | None = None, finish_reason: str | None = None) -> list[Message]:
+        begun = self.before[-1]
+        for more in self.added(reply, finish_reason):
+            texts = {key: begun.get(key, "") + more[key] for key in ("content", "reasoning_content") if key in more}
+            begun = {key: value for key, value in begun.items() if key != "finish_reason"} | more | texts
+        return [*self.before[:-1], begun]
+
+    def keeps_earlier(self, reply: Message | None, finish_reason: str | None) -> bool:
+        return False
+
+
+def with_alternative(messages: list[Message], index: int, step: int) -> list[Message]:
+    """The chat with the next (1) or the previous (-1) of the versions that branch off at a message."""
+    head = dict(messages[index])
+    versions = [*head.pop("alternatives"), [head, *messages[index + 1 :]]]  # a ring, with the one shown last
+    *others, chosen = versions[1:] + versions[:1] if step > 0 else versions[-1:] + versions[:-1]
+    return [*messages[:index], chosen[0] | {"alternatives": others}, *chosen[1:]]
 
 
 def is_finished(branch: list[Message]) -> bool:

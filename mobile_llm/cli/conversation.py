@@ -11,9 +11,9 @@ from mobile_llm.apps import chat_pictures, chats
 from mobile_llm.apps.attachments import Attachments, Problems
 from mobile_llm.apps.documents import consultation
 from mobile_llm.apps.documents.library import Library
-from mobile_llm.apps.turn import CHECKPOINT_SECONDS, UNFINISHED, Turn, last_question
+from mobile_llm.apps.turn import CHECKPOINT_SECONDS, UNFINISHED, Continuation, Turn, last_question
 from mobile_llm.cli import chat_settings, options, terminal
-from mobile_llm.cli.reply_view import ENDINGS, ReplyView, ctrl_c_cancels
+from mobile_llm.cli.reply_view import ReplyView, ctrl_c_cancels
 from mobile_llm.cli.signals import Termination
 from mobile_llm.errors import MobileLLMError
 
@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from mobile_llm.engine.reply import Reply
 
 RECAP_CHARACTERS = 600
+CHAT_ENDINGS = {  # the governor tells of a low battery itself
+    "length": "The reply was cut at its token limit. /continue goes on.",
+    "context": "The reply was cut: the context is full. Raise it with /set context N.",
+    "cancelled": "Stopped.",
+}
 # The KV state is large. It is written when this much would have to be read again after a kill, and on leaving.
 STATE_TOKENS, STATE_SHARE = 256, 1 / 8
 
@@ -70,6 +75,8 @@ class Conversation:
         self.prefill = chat.draft  # what the next prompt starts with
         self.editing = False
         self.listed: list[str] = []  # the ids behind the numbers that /chats has just shown
+        self.searched_for = ""  # in that list
+        self.to_delete: str | None = None  # the chat that /delete has just asked about
         self.last: Reply | None = None
         self.tokens_since_state = 0
 
@@ -104,7 +111,7 @@ class Conversation:
         if len(last_turn) == 1:
             self.view.note("The last message has no reply yet. /retry answers it.")
         elif last_turn and last_turn[-1].get("finish_reason") in UNFINISHED:
-            self.view.note("The last reply was not finished. /retry answers again.")
+            self.view.note("The last reply was not finished. /continue goes on, and /retry answers again.")
 
     def set_system(self, system: str | None) -> None:
         rest = self.chat.messages[self.system is not None :]
@@ -112,7 +119,7 @@ class Conversation:
         if rest:
             self.save()
 
-    def switch_model(self, model: str, settings: dict[str, Any]) -> None:
+    def switch_model(self, model: str, settings: dict[str, Any], old_flags: Mapping[str, Any] | None = None) -> None:
         """Two models seldom fit together, so the old one is closed first, and opened again if the new one fails."""
         from mobile_llm.engine import supported
 
@@ -122,7 +129,7 @@ class Conversation:
         try:
             self.llm = self.open_llm(model, settings)
         except BaseException:
-            self.llm = self.open_llm(self.chat.model, self.chat.settings)
+            self.llm = self.open_llm(self.chat.model, {**(old_flags or {}), **self.chat.settings})
             raise
         self.chat.model, self.chat.settings, self.last = lasting_name(model), settings, None
 
@@ -133,7 +140,8 @@ class Conversation:
         text, searched = self.attachments.compose(self.llm, question, self.system, self.sampling.get("max_tokens"))
         consultation.search_in(self.chat, [*consultation.searched_in(self.chat), *searched])
         pictures = self.attachments.pictures
-        turn = Turn(self.chat.messages, text, replace=replace, pictures=chat_pictures.store(pictures))
+        at = last_question(self.chat.messages) if replace else None
+        turn = Turn(self.chat.messages, text, at=at, pictures=chat_pictures.store(pictures))
         self.attachments = Attachments(self.attachments.problems)
         self.refused, self.chat.messages = None, turn.transcript()
         if terminal.is_interactive():
@@ -147,6 +155,41 @@ class Conversation:
             self.attachments.pictures = pictures
             chat_pictures.remove_unlisted(map(chat_pictures.name_of, pictures), chats.folder())
             raise MobileLLMError(f"{refusal}\nThe picture stays attached; `/file -` drops it.") from None
+        self.show(turn, reply)
+
+    def continue_reply(self) -> None:
+        turn = Continuation(self.chat.messages)
+        question = turn.prompt[last_question(turn.prompt)]["content"]
+        self.show(turn, self.reply_to([*self.with_passages(turn, turn.prompt[:-1], question), turn.prompt[-1]]))
+
+    def undo(self) -> str:
+        """Remove the last turn, and give its question back."""
+        if self.refused and self.refused.asked:
+            question, self.refused = self.refused.question, None
+            return question
+        if (index := last_question(self.chat.messages)) == len(self.chat.messages):
+            raise MobileLLMError("There is no turn to undo.")
+        removed, self.chat.messages, self.last = self.chat.messages[index:], self.chat.messages[:index], None
+        self.save()
+        pictures = (name for each in chats.all_messages(removed) for name in each.get(chat_pictures.KEY, []))
+        chat_pictures.remove_unlisted(pictures, chats.folder())
+        return removed[0]["content"]
+
+    def change_setting(self, name: str, value: Any) -> None:
+        """None is the default. One of the engine's loads the model again."""
+        flags, self.flags = self.flags, {**self.flags, name: None}
+        settings = options.given({**self.chat.settings, name: value}, [*self.chat.settings, name])
+        if name in options.ENGINE:
+            try:
+                self.switch_model(self.chat.model, settings, flags)
+            except BaseException:
+                self.flags = flags
+                raise
+            self.llm.load_state(self.chat.id)
+        self.chat.settings = settings
+        self.save()
+
+    def show(self, turn: Turn, reply: "Reply") -> None:
         with ctrl_c_cancels(reply), self.ending.deferred(reply.cancel):
             try:
                 self.stream(turn, reply)
@@ -157,7 +200,7 @@ class Conversation:
                     self.tokens_since_state += reply.prompt_tokens - reply.cached_tokens + reply.generated_tokens
                 self.save()
         self.view.list_sources(turn.sources)
-        if ending := (ENDINGS | {"cancelled": "Stopped."}).get(reply.finish_reason or ""):
+        if ending := CHAT_ENDINGS.get(reply.finish_reason or ""):
             self.view.note(ending)
         if turn.keeps_earlier(reply.message, reply.finish_reason):
             self.view.note("The earlier answer stays.")
@@ -167,10 +210,10 @@ class Conversation:
 
     def start_reply(self, turn: Turn, search_for: str | None) -> "Reply":
         """A question that is refused leaves the transcript, where it would crowd out the turns before it."""
-        think = options.given({**self.flags, **self.chat.settings}, ["think"])
         try:
-            messages = turn.prompt if search_for is None else self.with_passages(turn, search_for)
-            return self.llm.chat(chat_pictures.shown(messages), drop_old_turns=True, **self.sampling, **think)
+            return self.reply_to(
+                turn.prompt if search_for is None else self.with_passages(turn, turn.prompt, search_for)
+            )
         except MobileLLMError:
             self.chat.messages, self.refused = turn.before, turn
             if terminal.is_interactive():
@@ -178,11 +221,15 @@ class Conversation:
             self.save_if_possible()
             raise
 
-    def with_passages(self, turn: Turn, question: str) -> list[chats.Message]:
+    def reply_to(self, messages: list[chats.Message]) -> "Reply":
+        think = options.given({**self.flags, **self.chat.settings}, ["think"])
+        return self.llm.chat(chat_pictures.shown(messages), drop_old_turns=True, **self.sampling, **think)
+
+    def with_passages(self, turn: Turn, messages: list[chats.Message], question: str) -> list[chats.Message]:
         reading = consultation.consult(
             self.library,
             self.llm,
-            turn.prompt,
+            messages,
             consultation.searched_in(self.chat),
             self.attachments.problems,
             terminal.progress,

@@ -6,7 +6,7 @@ import platform
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,9 +24,10 @@ PHONE_COLUMNS = 40
 
 @click.command()
 @click.argument("model", required=False)
+@click.option("--report", "to_paste", is_flag=True, help="Benchmark the CPU and GPU too, and print one block to paste.")
 @options.device_options
 @options.json_option
-def command(model: str | None, as_json: bool, **flags: Any) -> None:
+def command(model: str | None, as_json: bool, to_paste: bool, **flags: Any) -> None:
     """Check the GPU driver, the kernels and the sensors. The report holds nothing personal.
 
     The kernels are those of MODEL, or without one those of a small Q4_0 model. No weights are loaded.
@@ -46,9 +47,17 @@ def command(model: str | None, as_json: bool, **flags: Any) -> None:
         report |= {"devices": diagnosis.devices(selector), **diagnosis.decide(selector)}
         report["bytes_per_second"] = diagnosis.memory_speeds(selector)
         report["sensors"] = [dataclasses.asdict(sensor) for sensor in sensors.result()]
+    if to_paste:
+        from mobile_llm.cli import phone_report
+
+        has_gpu = any(profile.is_gpu for profile in selector.found_profiles)
+        report["benchmarks"] = phone_report.benchmarks(model, flags, has_gpu)
     report = impersonal(report)
     if as_json:
         terminal.echo_json(report)
+    elif to_paste:
+        checked = [*verdict_lines(report), "", *detail_lines(report, every_kernel=False)]
+        terminal.echo("\n".join(phone_report.block(checked, report["benchmarks"])))
     else:
         show(report)
 
@@ -103,25 +112,9 @@ def impersonal(value: Any) -> Any:
 def show(report: Report) -> None:
     """The verdict comes first, and on a screen from which the details have pushed it, again at the end."""
     columns, rows = shutil.get_terminal_size()
-    first = wrapped(verdict_lines(report), min(columns, PHONE_COLUMNS))
-    lines = [*first, "", *wrapped(detail_lines(report), columns)]
+    first = terminal.wrapped(verdict_lines(report), min(columns, PHONE_COLUMNS))
+    lines = [*first, "", *terminal.wrapped(detail_lines(report), columns)]
     terminal.echo("\n".join([*lines, "", *first] if sys.stdout.isatty() and len(lines) >= rows else lines))
-
-
-def wrapped(lines: Iterable[str], columns: int) -> list[str]:
-    """Broken only between words. The rest of an indented line is indented further."""
-    return [
-        part
-        for line in "\n".join(lines).split("\n")
-        for part in textwrap.wrap(
-            line,
-            columns,
-            subsequent_indent="    " * line.startswith(" "),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        or [""]
-    ]
 
 
 def verdict_lines(report: Report) -> Iterator[str]:
@@ -142,7 +135,7 @@ def next_steps(report: Report) -> list[str]:
     return list(dict.fromkeys(filter(None, steps)))
 
 
-def detail_lines(report: Report) -> Iterator[str]:
+def detail_lines(report: Report, *, every_kernel: bool = True) -> Iterator[str]:
     cpu = report["cpu"]
     speeds = ", ".join(f"{mhz} MHz" for mhz in cpu["cores_mhz"] if mhz)
     yield ", ".join(f"{name} {version}" for name, version in report["system"].items())
@@ -161,7 +154,8 @@ def detail_lines(report: Report) -> Iterator[str]:
     for check in report["checks"]:
         yield f"\nSelf-check of the {check['path']}: {check['detail'] or check['outcome']}"
         for name, error in check["kernels"].items():
-            yield f"  {'WRONG' if error > 1 else 'ok   '}  {name} ({error:.2g} of the tolerance)"
+            if every_kernel or error > 1:
+                yield f"  {'WRONG' if error > 1 else 'ok   '}  {name} ({error:.2g} of the tolerance)"
     yield "\nMemory"
     for own in report["bytes_per_second"]:
         figures = [f"{name} {own[name] / 1e9:.1f} GB/s" for name in ("read", "copy", "map") if name in own]

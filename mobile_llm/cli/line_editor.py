@@ -1,26 +1,32 @@
 """The prompt on a terminal: editing, history, completion of slash commands and multi-line paste."""
 
 import asyncio
+import bisect
 import contextlib
+import itertools
 import select
 import sys
 import termios
 from collections.abc import Callable, Iterable, Iterator
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
-from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
+from prompt_toolkit.formatted_text import StyleAndTextTuples, fragment_list_width
 from prompt_toolkit.history import History
 from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPress, KeyPressEvent
 from prompt_toolkit.keys import Keys
+from prompt_toolkit.layout.processors import Processor, Transformation, TransformationInput
+from prompt_toolkit.layout.utils import explode_text_fragments
 from prompt_toolkit.shortcuts import CompleteStyle
+from prompt_toolkit.utils import get_cwidth
 
 from mobile_llm.apps import chats
 from mobile_llm.apps.turn import CHECKPOINT_SECONDS
 from mobile_llm.cli import terminal
+from mobile_llm.cli.completion import SlashCompleter
 
+PROMPT = "> "
 NEWLINES = (Keys.ControlM, Keys.ControlJ)
 PASTE_GAP_SECONDS = 0.05  # the longest pause within a paste
 
@@ -53,16 +59,29 @@ def as_one_draft(presses: list[KeyPress]) -> list[KeyPress]:
     ]
 
 
-class SlashCompleter(Completer):
-    def __init__(self, commands: Iterable[str]) -> None:
-        self.commands = [f"/{name}" for name in commands]
+class WholeWords(Processor):
+    """Shows spaces before a word that would be broken at the edge, so that it starts the next row."""
 
-    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
-        word, space, rest = document.text_before_cursor.partition(" ")
-        if word and not space:
-            yield from (Completion(name, -len(word)) for name in self.commands if name.startswith(word))
-        elif word in ("/file", "/save", "/model"):
-            yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
+    def apply_transformation(self, line: TransformationInput) -> Transformation:
+        width, fragments = line.width - len(PROMPT), explode_text_fragments(line.fragments)
+        shown: StyleAndTextTuples = []
+        places, column = [], 0  # where each character is shown
+        for _, run in itertools.groupby(fragments, lambda fragment: fragment[1].isspace()):
+            word = list(run)
+            if not word[0][1].isspace() and width - column < fragment_list_width(word) <= width:
+                shown += [("", " ")] * (width - column)
+                column = 0
+            for fragment in word:
+                places.append(len(shown))
+                shown.append(fragment)
+                size = get_cwidth(fragment[1])
+                column = size if column + size > width else column + size
+        places.append(len(shown))
+        return Transformation(
+            shown,
+            source_to_display=lambda index: places[min(index, len(places) - 1)],
+            display_to_source=lambda index: bisect.bisect_left(places, index),
+        )
 
 
 class LineEditor:
@@ -84,11 +103,12 @@ class LineEditor:
 
         self.history = ChatHistory()
         self.session: PromptSession[str] = PromptSession(
-            [("bold", "> ")],
+            [("bold", PROMPT)],
             history=self.history,
             key_bindings=keys,
             multiline=True,
-            prompt_continuation="  ",
+            prompt_continuation=" " * len(PROMPT),
+            input_processors=[WholeWords()],
             completer=SlashCompleter(commands),
             complete_style=CompleteStyle.READLINE_LIKE,
             complete_while_typing=False,

@@ -59,7 +59,7 @@ def one_path(ctx: click.Context, param: click.Parameter, paths: tuple[Path, ...]
 )
 @options.json_option
 @click.option(
-    "--batch", "prompts", type=PATH, multiple=True, callback=one_path, help="Answer each line of a JSON Lines file."
+    "--batch", "prompts", type=PATH, multiple=True, callback=one_path, help="Answer each line of a file: text or JSON."
 )
 @click.option("--output", "-o", type=PATH, help="Where a batch's replies go, and where it resumes from.")
 @click.option("--while-charging", is_flag=True, help="Pause a batch while the phone is unplugged.")
@@ -72,7 +72,7 @@ def command(ctx: click.Context, words: tuple[str, ...], **flags: Any) -> int:
     """Answer PROMPT with MODEL: a short name, a .gguf file or owner/repo:QUANT.
 
     MODEL may be left out where config.toml names one. Files and piped input go before the prompt. The reply goes to
-    stdout, and all else to stderr.
+    stdout, and all else to stderr. With --batch, PROMPT is an instruction that goes before each line.
     """
     from mobile_llm.apps.batch import Settings
 
@@ -89,9 +89,9 @@ def command(ctx: click.Context, words: tuple[str, ...], **flags: Any) -> int:
         if flags["output"] or flags["while_charging"]:
             raise click.UsageError("--output and --while-charging go with --batch.")
         return answer(model, Material(" ".join(prompt), flags), settings, flags)
-    if prompt or flags["files"] or flags["summarise"] or not flags["output"]:
-        raise click.UsageError("--batch needs --output, and takes no other prompt or file, nor --summarise.")
-    return answer_batch(model, settings, flags)
+    if flags["files"] or flags["summarise"] or not flags["output"]:
+        raise click.UsageError("--batch needs --output, and takes no other file, nor --summarise.")
+    return answer_batch(model, " ".join(prompt), settings, flags)
 
 
 def model_and_prompt(words: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
@@ -145,22 +145,24 @@ def answer(model: str, material: Material, settings: "Settings", flags: Mapping[
     if ending and flags["schema"]:
         raise MobileLLMError(f"The JSON is not complete. {ending}")
     asked_for = reply.finish_reason == "length" and options.on_command_line(click.get_current_context(), "max_tokens")
-    if ending and not asked_for:
+    if ending and not asked_for and reply.finish_reason != "battery":  # the governor has told of that
         view.note(ending)
     return int(reply.finish_reason == "battery")
 
 
-def answer_batch(model: str, settings: "Settings", flags: Mapping[str, Any]) -> int:
+def answer_batch(model: str, instruction: str, settings: "Settings", flags: Mapping[str, Any]) -> int:
     from mobile_llm.apps import batch
     from mobile_llm.apps.batch_output import ReplyFile
     from mobile_llm.engine import supported
 
     source, output = flags["prompts"], flags["output"]
-    prompts = batch.parse_prompts(plain_text.read_text(source, plain_text.MAX_CORPUS_BYTES), str(source), source.parent)
+    text = plain_text.read_text(source, plain_text.MAX_CORPUS_BYTES)
+    prompts = batch.parse_prompts(text, str(source), source.parent, instruction)
     if output.exists() and output.samefile(source):
         raise MobileLLMError(f"{output} is the file of prompts. Name another --output.")
     path = supported.fetch(model, terminal.progress)
-    with contextlib.closing(ReplyFile(output, path, {**settings.options, "raw": settings.raw})) as replies:
+    common = {**settings.options, "raw": settings.raw} | ({"instruction": instruction} if instruction else {})
+    with contextlib.closing(ReplyFile(output, path, common)) as replies:
         if stale := len(replies.done - {prompt.key for prompt in prompts}):
             terminal.notify(f"{stale} of the replies in {output} are to prompts since changed or removed. They stay.")
         pending = [prompt for prompt in prompts if prompt.key not in replies.done]

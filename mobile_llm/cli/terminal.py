@@ -1,11 +1,14 @@
 """Printing that is safe for untrusted text, and the progress bar."""
 
+import functools
 import json
 import os
 import re
 import shutil
 import sys
+import textwrap
 import time
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 # Every escape sequence needs ESC or a C1 control. With those gone the rest is plain text, however it is split up.
@@ -54,8 +57,38 @@ def echo_json(value: object) -> None:
 
 
 def notify(text: str) -> None:
-    """Print a line to stderr."""
-    write(text + "\n", sys.stderr)
+    """Print a line to stderr. On a screen it is broken between words."""
+    write("\n".join(wrapped([text], columns()) if is_screen(sys.stderr) else [text]) + "\n", sys.stderr)
+
+
+def columns() -> int:
+    return shutil.get_terminal_size().columns
+
+
+def wrapped(lines: Iterable[str], width: int) -> list[str]:
+    """Broken only between words. The rest of an indented line is indented further."""
+    wrap = functools.partial(textwrap.wrap, width=width, break_long_words=False, break_on_hyphens=False)
+    return [
+        part
+        for line in "\n".join(lines).split("\n")
+        for part in wrap(line, subsequent_indent="    " * line.startswith(" ")) or [""]
+    ]
+
+
+def shortened(text: str, width: int) -> str:
+    """Cut after a word, unless the first is too long already."""
+    short = textwrap.shorten(text, max(width, 2), placeholder="…")
+    return short if short != "…" else text[: width - 1] + "…"
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned columns. On a screen too narrow for them, each row's last goes on lines of its own."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if not sys.stdout.isatty() or max(map(len, lines), default=0) <= columns():
+        return lines
+    split = ([" ".join(row[:-1]), *[f"    {row[-1]}"] * bool(row[-1])] for row in rows)
+    return wrapped((line for both in split for line in both), columns())
 
 
 def describe(error: OSError) -> str:
@@ -87,7 +120,7 @@ class ProgressBar:
             self.clear()
         elif now >= self.due and is_screen(sys.stderr):
             self.due, self.visible = now + self.INTERVAL, True
-            sys.stderr.write(ERASE_LINE + bar(label, done, total, shutil.get_terminal_size().columns - 1))
+            sys.stderr.write(ERASE_LINE + bar(label, done, total, columns() - 1))
             sys.stderr.flush()
 
     def clear(self) -> None:

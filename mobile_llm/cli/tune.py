@@ -1,6 +1,5 @@
 """`mobile-llm tune`: a wider search than the background's, which also gives a failed GPU another chance."""
 
-import shutil
 from typing import Any
 
 import click
@@ -32,4 +31,4 @@ def command(model: str, seconds: float, as_json: bool, **flags: Any) -> None:
     if as_json:
         terminal.echo_json(report)
     else:
-        terminal.echo("\n".join(doctor.wrapped(doctor.choice_lines(report), shutil.get_terminal_size().columns)))
+        terminal.echo("\n".join(terminal.wrapped(doctor.choice_lines(report), terminal.columns())))
