@@ -22,6 +22,7 @@ class SequenceState:
     length: int = 0  # tokens, and so the position of the next
     tables: dict[Retention, "array[int]"] = field(default_factory=dict)
     furthest: int = 0  # the greatest length since 0, which tells what a state that is updated in place still holds
+    committed: int = 0  # the tokens that a delta rule cannot take back
     shared: bool = False  # another sequence may use the page that its next token changes
     torn: bool = False  # a batch was cut short, so a state that is updated in place is spoilt
 

@@ -1,7 +1,7 @@
 """The paged KV cache: pools of pages that sequences reach through their page tables, as in vLLM.
 
 Convolution and delta-rule states are pages too, one for a sequence. A fork shares every page, and a page is copied when
-one of its users is about to change it. So a common prefix, a checkpoint and the way back from a draft are all forks.
+one of its users is about to change it. So a common prefix and a checkpoint are both forks.
 
 There are no reference counts, which Ctrl-C could leave wrong: a page is free if no living sequence lists it.
 """
@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.compiler.batch import DROPPED, SequenceState
-from mobile_llm.compiler.pages import first_kept
+from mobile_llm.compiler.pages import committed, first_kept
 from mobile_llm.compiler.program import Buffer, StateBuffer
 from mobile_llm.graph import Retention
 from mobile_llm.kernels.abi import PAGE
@@ -110,7 +110,8 @@ class KVCache:
         earliest = 0
         for retention, table in sequence.tables.items():
             if not retention.paged and sequence.length:
-                earliest = max(earliest, sequence.length + 1 if sequence.torn else sequence.furthest - retention.rewind)
+                kept = sequence.furthest - retention.rewind if retention.rewind else sequence.committed
+                earliest = max(earliest, sequence.length + 1 if sequence.torn else kept)
             elif retention.window and table and table[0] == DROPPED:
                 earliest = max(earliest, table.count(DROPPED) * PAGE + retention.window - 1)
         return earliest
@@ -141,6 +142,7 @@ class KVCache:
     def advance(self, sequence: SequenceState, tokens: int) -> None:
         """A batch with its next tokens has been started."""
         sequence.furthest = max(sequence.furthest, sequence.length + tokens)
+        sequence.committed = sequence.length + committed(tokens)
         sequence.length += tokens
         sequence.torn = False
 
@@ -190,7 +192,7 @@ class KVCache:
             sequence = self.new_sequence()
             for retention, pages, table in zip(self.pools, places, tables, strict=True):
                 sequence.tables[retention].extend(DROPPED if index == DROPPED else pages[index] for index in table)
-            sequence.length, sequence.furthest, sequence.shared = length, furthest, True
+            sequence.length, sequence.committed, sequence.furthest, sequence.shared = length, length, furthest, True
             sequences.append(sequence)
         return sequences
 

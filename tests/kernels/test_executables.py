@@ -10,6 +10,7 @@ from support.tiny_models import FIXTURES, prompt_logits, reference_logits, relat
 from mobile_llm import models
 from mobile_llm.compiler import ops
 from mobile_llm.compiler.batch import Batch, Extension
+from mobile_llm.compiler.pages import REVOCABLE
 from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.runtime.kv_cache import CacheFull, Snapshot
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -56,12 +57,10 @@ def test_rejected_drafts_leave_no_trace(path, name):
     backend = open_fixture(name, path)
     feed(backend, TOKENS[:120])
     while backend.position < 140:
-        start, checkpoint = backend.position, backend.cache.fork(backend.sequence)
-        backend.submit([*TOKENS[start : start + 2], *OTHER_TOKENS[: FEW_TOKENS - 2]], FEW_TOKENS)
-        if name == "qwen35":
-            backend.sequence = checkpoint
-        else:
-            backend.rewind(start + 2)
+        start, size = backend.position, REVOCABLE if name == "qwen35" else FEW_TOKENS
+        kept = 1 + start % 7
+        backend.submit([*TOKENS[start : start + kept], *OTHER_TOKENS[: size - kept]], size)
+        backend.rewind(start + kept)
         assert_continues(backend, name, 3)
 
 

@@ -1,5 +1,7 @@
 // The gated delta rule. A group takes COLUMNS vectors of one head's values through a sequence's tokens. Its lanes are
-// [slice of the keys][column], and hold their part of the state, [page][head][group][key][column], in registers.
+// [slice of the keys][column], and hold their part of the state in registers. A page has HEAD_FLOATS for each head:
+// the state, [group][key][column]; the journal, [position % RING][deltas, key, decay]; and for each group the index in
+// the journal of the first token that the stored state lacks.
 // With S' the state after a token, q S' = decay * (q S) + (q . k) * delta, so one pass over S gives both products.
 {% set COLUMNS, OWN_KEYS = LANES // SLICES, KEY_SIZE // SLICES %}
 
@@ -21,7 +23,7 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
                        global const float *keys, int k_at, int k_stride, global const float *v, int v_at, int v_stride,
                        global const float *alpha, int alpha_at, int alpha_stride,
                        global const float *beta, int beta_at, int beta_stride, global const float *a,
-                       global const float *dt_bias, float eps, global floats *states, int page_word, int first_head,
+                       global const float *dt_bias, float eps, global float *pages, int page_word, int first_head,
                        int heads, global float *out, int out_stride) {
     local floats key_sums[LANES], query_sums[LANES];
     local float lengths[3 * SLICES];
@@ -29,11 +31,21 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
     int value = (group_x % GROUPS * COLUMNS + lane % COLUMNS) * VECTOR, key = head % KEY_HEADS * KEY_SIZE + slice * OWN_KEYS;
     int place = head * VALUE_SIZE + value;
     int first = sequence_start(group_y), end = sequence_end(group_y), position = token_entry(first, TOKEN_POSITION);
-    states += ((token_entry(first, page_word) * heads * GROUPS + group_x) * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
+    const int committed = end - first <= REVOCABLE ? first + 1 : end;
+    pages += (token_entry(first, page_word) * heads + group_x / GROUPS) * HEAD_FLOATS;
+    global floats *states = (global floats *)pages + (group_x % GROUPS * KEY_SIZE + slice * OWN_KEYS) * COLUMNS + lane % COLUMNS;
+    global float *journal = pages + KEY_SIZE * VALUES, *lacking = journal + RING * ENTRY_FLOATS + group_x % GROUPS;
     floats state[OWN_KEYS];
     {% call(i) each_key() %}
     state[{{ i }}] = position ? states[{{ i }} * COLUMNS] : (floats)0.0f;
     {% endcall %}
+    for (uint at = position ? (uint)(int)*lacking % RING : 0; at != (uint)position % RING; at = (at + 1) % RING) {
+        global const float *entry = journal + at * ENTRY_FLOATS, *k = entry + VALUES + slice * OWN_KEYS;
+        const floats delta = load_floats(entry + value), decay = (floats)entry[VALUES + KEY_SIZE];
+        {% call(i) each_key() %}
+        state[{{ i }}] = MAD(delta, (floats)k[{{ i }}], state[{{ i }}] * decay);
+        {% endcall %}
+    }
     for (int token = first; token < end; token++) {
         global const float *q = queries + (q_at + token * q_stride + key), *k = keys + (k_at + token * k_stride + key);
         floats by_key[2], by_query[2];  // two chains each, to hide the adder's delay
@@ -83,8 +95,19 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
         {% endcall %}
         const floats result = MAD(delta, (floats)qk, qs * decay) * q_factor;
         if (slice == 0) store_some(result, out + (token * out_stride + place), VALUE_SIZE - value);
+        if (token + 1 == committed) {
+            {% call(i) each_key() %}
+            states[{{ i }} * COLUMNS] = state[{{ i }}];
+            {% endcall %}
+        }
+        if (token >= committed) {
+            global float *entry = journal + (uint)(position + token - first) % RING * ENTRY_FLOATS;
+            if (slice == 0) store_floats(delta, entry + value);
+            if (value == 0) {
+                for (int i = 0; i < OWN_KEYS; i++) entry[VALUES + slice * OWN_KEYS + i] = k[i];
+                if (slice == 0) entry[VALUES + KEY_SIZE] = first_value(decay);
+            }
+        }
     }
-    {% call(i) each_key() %}
-    states[{{ i }} * COLUMNS] = state[{{ i }}];
-    {% endcall %}
+    if (lane == 0) *lacking = (float)((position + committed - first) % RING);
 }
