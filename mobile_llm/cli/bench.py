@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SHAPE = re.compile(r"\d+(\.\d+)?[MB](-A\d+B)?", re.IGNORECASE)
 MOST_TOKENS = 1 << 20
 SUSTAINED_ONLY = ("csv", "power", "max_rate")
-NOT_SUSTAINED = ("prompt", "tokens", "depth", "repeat", "profile", "compare")
+NOT_SUSTAINED = ("prompt", "tokens", "depth", "repeat", "profile", "compare", "draft")
 
 
 def count(*spellings: str, least: int = 1, default: int, help: str) -> Callable[[options.Function], options.Function]:
@@ -40,6 +40,7 @@ def count(*spellings: str, least: int = 1, default: int, help: str) -> Callable[
 @click.option("--sustained", type=options.Number(), metavar="MINUTES", help="Generate this long, and chart the heat.")
 @click.option("--csv", type=click.Path(path_type=Path), help="Save the samples of --sustained.")
 @options.with_flags(options.DEVICE | options.ADAPTER | options.POWER | options.WAKE_LOCK)
+@options.with_flags({"draft": options.SPECULATION["draft"]})
 @options.json_option
 @click.pass_context
 def command(ctx: click.Context, model: str, as_json: bool, **flags: Any) -> None:
@@ -97,7 +98,7 @@ def model_opener(model: str, type: str | None) -> Callable[[], "GGUFFile"]:
 
 
 def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str, Any]:
-    from mobile_llm.apps.bench import kernels, llama_bench, speed
+    from mobile_llm.apps.bench import drafts, kernels, llama_bench, speed
     from mobile_llm.cli import bench_report
     from mobile_llm.device import ram
 
@@ -137,4 +138,5 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
                 make_room()
                 theirs.append(peer.speeds())
         report |= speed.figures(rounds, workload, sum(read.values()))
+        report["drafts"] = drafts.measure(bench.llm, workload.tokens, flags["repeat"], terminal.progress)
         return report | ({"llama_bench": peer.figures(theirs, report)} if peer else {})

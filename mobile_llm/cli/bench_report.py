@@ -97,6 +97,10 @@ def lines(report: Report) -> Iterator[str]:
         yield f"{'Expert hits':12}{streaming['hits']:>6.0%}"
         read, speed = number(streaming["bytes_read"] / 1e6), number(streaming["gb_per_s"])
         yield f"{'From storage':12}{read:>6} MB, at {speed} GB/s"
+    if drafts := report["drafts"]:
+        yield from ["", *wrapped(f"Drafts by {drafts['drafter']}"), f"{'':12}{'tok/s':>6}{'gain':>10}{'accepted':>12}"]
+        for task, own in drafts["tasks"].items():
+            yield f"{task.title():12}{number(own['decode']):>6}{own['gain']:>9.2f}×{own['acceptance']:>12.0%}"
     if peer := report.get("llama_bench"):
         yield ""
         yield from wrapped(f"llama.cpp {peer['build']} ({peer['backends']})")

@@ -58,7 +58,8 @@ DEVICE = {
     "ignore_memory": Flag("--ignore-memory", click.BOOL, "Load a model that seems not to fit."),
 }
 SPECULATION = {
-    "speculate": Flag("--speculate/--no-speculate", click.BOOL, "Draft tokens from the text so far. Default: on."),
+    "speculate": Flag("--speculate/--no-speculate", click.BOOL, "Check guessed tokens, for speed. Default: on."),
+    "draft": Flag("--draft", click.STRING, "A small model to guess them, or none. Default: the model's own drafter."),
 }
 ADAPTER = {"lora": Flag("--lora", click.STRING, "A LoRA adapter's GGUF file.")}
 VISION = {
@@ -201,7 +202,8 @@ def open_llm(
     """Load a model, with notices and progress on stderr. Flags that are not the engine's are passed over."""
     from mobile_llm.engine.llm import LLM
 
-    return LLM(model, **given(flags, ENGINE), notify=notify, progress=terminal.progress)
+    settings: dict[str, Any] = given(flags, ENGINE) | ({"draft": False} if flags.get("draft") == "none" else {})
+    return LLM(model, **settings, notify=notify, progress=terminal.progress)
 
 
 def lazy_embedder(flags: Mapping[str, Any], notify: Callable[[str], None] = terminal.notify) -> "LazyEmbedder":

@@ -213,6 +213,8 @@ def stats(talk: Conversation, argument: str) -> None:
         read = reply.prompt_tokens - reply.cached_tokens
         lines["Read"] = f"{read} tokens in {reply.prefill_seconds:.2f} s, {reply.cached_tokens} reused"
         lines["Wrote"] = f"{reply.generated_tokens} tokens, {decode_rate(reply) or 0:.1f} tok/s"
+        if llm.drafters:
+            lines["Drafts"] = f"{reply.drafts} ({', '.join(llm.drafters)})"
     for label, value in lines.items():
         talk.view.note(f"{label}: {value}", style="")
 

@@ -4,13 +4,16 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.graph import Floats, Retention
 from mobile_llm.kernels import abi
+
+if TYPE_CHECKING:
+    from mobile_llm.compiler.program import Copy
 
 DROPPED = 0xFFFF  # in a page table: the page has left a sliding window
 
@@ -44,6 +47,8 @@ class Batch:
 
     With `prefill`, the batch may fill the largest bucket. Without, it has FEW_TOKENS at most, and runs on the decode
     kernels. Unless `whole`, a batch that asks for no logits stops after the last operation that changes a state.
+    With `likely`, the candidates may be those of the head's likely rows alone. With `copies`, even none, it joins a
+    GPU's queue without a wait, and they are made on top of its inputs.
     """
 
     def __init__(
@@ -53,7 +58,10 @@ class Batch:
         prefill: bool = False,
         whole: bool = False,
         inputs: Mapping[str, Floats] | None = None,
+        likely: bool = False,
+        copies: Sequence["Copy"] | None = None,
     ) -> None:
+        self.likely, self.copies = likely, copies
         if not prefill and any(extension.bidirectional for extension in extensions):
             raise ValueError("only prefill attends in both directions")
         self.extensions, self.prefill, self.inputs = extensions, prefill, inputs or {}

@@ -31,6 +31,16 @@ class Buffer:
 Argument = Buffer | int | float
 
 
+class Copy(NamedTuple):
+    """Bytes that go from one buffer to another on the device."""
+
+    source: Buffer
+    start: int
+    target: Buffer
+    at: int
+    nbytes: int
+
+
 class Extent(NamedTuple):
     """What the number of a launch's work-groups may depend on."""
 
@@ -75,6 +85,7 @@ class Bucket:
     body: list[Launch] = field(default_factory=list)
     remembering: int = 0  # the launches up to the last that changes state: all that is needed without outputs
     head: list[Launch] = field(default_factory=list)  # for that many outputs; empty above FEW_TOKENS
+    first_piece: int = 0  # how many of those give the candidates of the head's first piece
     floats: dict[Op, Place] = field(default_factory=dict)
     q8: dict[Op, Buffer] = field(default_factory=dict)
 
@@ -103,6 +114,8 @@ class Program:
     buckets: dict[int, Bucket] = field(default_factory=dict)
     # What the host writes for each batch: a place, and a function that gives its rows, or None if it has none.
     inputs: list[tuple[Place, Callable[[Batch], Floats | None]]] = field(default_factory=list)
+    named_inputs: dict[str, Place] = field(default_factory=dict)
+    host_reads_ids: bool = False  # to look embeddings up in the file
     outputs: dict[str, tuple[Place, int]] = field(default_factory=dict)  # with their widths; all but the head
     logits: list[tuple[Place, int]] = field(default_factory=list)  # each piece of the head, and its rows
     states: list[StateBuffer] = field(default_factory=list)

@@ -1,31 +1,24 @@
 """Decides what goes into the next batch: a chunk of the prompts, or a decode step, within the KV cache's room."""
 
-from typing import NamedTuple
 from weakref import WeakSet
 
 from mobile_llm.compiler.batch import Batch, Extension, SequenceState
 from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.prompt_cache import checkpoints_for, common_prefix
 from mobile_llm.engine.session import Session
+from mobile_llm.engine.speculation.drafter import Draft
+from mobile_llm.engine.speculation.speculator import Part, Speculator
 from mobile_llm.kernels.config import FEW_TOKENS
 
 MOST_SEQUENCES = FEW_TOKENS
 WORTH_SHARING = 16  # tokens, for which a prompt waits until another has read them
 
 
-class Part(NamedTuple):
-    """A reply's share of a batch."""
-
-    generation: Generation
-    extension: Extension
-    draft: list[int]
-
-
 class Batcher:
     """Older replies come first. One that finds no room takes the pages of a paused or a younger one, or else waits."""
 
-    def __init__(self, session: Session, generations: list[Generation]) -> None:
-        self._session, self._generations = session, generations
+    def __init__(self, session: Session, speculator: Speculator, generations: list[Generation]) -> None:
+        self._session, self._speculator, self._generations = session, speculator, generations
         self.spare: WeakSet[SequenceState] = WeakSet()  # other users' sequences, which are emptied when room is short
         self._prefilled_last = False
 
@@ -41,7 +34,7 @@ class Batcher:
             own = [each for each in active if each.state and (each.held < each.prefill_end) == prefill]
             if parts := self._prefill(own) if prefill else self._decode([each for each in own if each.sampling]):
                 self._prefilled_last = prefill
-                return Batch([each.pictures.shown(extension) for each, extension, _ in parts], prefill=prefill), parts
+                return self._speculator.batch(parts, prefill), parts
         return None
 
     def reserve(self, state: SequenceState, tokens: int, owner: Generation | None = None) -> bool:
@@ -53,7 +46,7 @@ class Batcher:
             if spare := next((each for each in self.spare if each.length and each is not state), None):
                 self._session.cache.truncate(spare, 0)
             elif loser := next((each for each in (*paused, *reversed(younger)) if each.state), None):
-                for lost in filter(None, (loser.state, loser.undo)):
+                if lost := loser.state:
                     loser.release()
                     self._session.cache.truncate(lost, 0)
                 loser.displaced = not loser.paused
@@ -99,34 +92,26 @@ class Batcher:
             fits = stop - start <= room or not parts  # a picture that is read in one piece may exceed the chunk
             ready = room > 0 and fits and not generation.pictures.unencoded()
             if state and ready and self.reserve(state, stop - start, generation):
-                parts.append(Part(generation, Extension(state, generation.tokens[start:stop]), []))
+                parts.append(Part(generation, Extension(state, generation.tokens[start:stop]), Draft([])))
                 room -= stop - start
         return parts
 
     def _decode(self, generations: list[Generation]) -> list[Part]:
-        """Tokens that were lost to a wrong draft or to another reply are decoded again, so as to keep their bits."""
+        """Tokens that were lost to another reply are decoded again, so as to keep their bits."""
         parts, spare = [], FEW_TOKENS - len(generations)
         for generation in generations:
             state, tokens = generation.state, generation.tokens[generation.held :][: 1 + spare]
             if state and self.reserve(state, len(tokens), generation):
                 last = generation.held + len(tokens) == len(generation.tokens)
-                parts.append(Part(generation, Extension(state, tokens, int(last)), []))
+                parts.append(Part(generation, Extension(state, tokens, int(last)), Draft([])))
                 spare -= len(tokens) - 1
+        self._speculator.begin(len(parts))
         for index, (generation, extension, _) in enumerate(parts):
-            used = sum(len(part.extension.tokens) for part in parts)
-            draft = generation.draft(FEW_TOKENS - used, used - 1) if extension.outputs else []
-            if draft and self._reserve_draft(generation, extension, draft):
-                tokens = [*extension.tokens, *draft]
-                parts[index] = Part(generation, Extension(extension.sequence, tokens, 1 + len(draft)), draft)
+            size = sum(len(part.extension.tokens) for part in parts)
+            output = sum(part.extension.outputs for part in parts[:index])
+            if extension.outputs:
+                draft = self._speculator.draft(generation, size, len(extension.tokens), output)
+                tokens = [*extension.tokens, *draft.tokens]
+                if draft.tokens and self._session.reserve(extension.sequence, len(tokens)):
+                    parts[index] = Part(generation, Extension(extension.sequence, tokens, 1 + len(draft.tokens)), draft)
         return parts
-
-    def _reserve_draft(self, generation: Generation, extension: Extension, draft: list[int]) -> bool:
-        cache = self._session.cache
-        if not cache.rewinds:
-            if len(extension.tokens) > FEW_TOKENS // 2:  # or wrong drafts in a row would never let it catch up
-                return False
-            generation.undo = cache.fork(extension.sequence)
-        if not self._session.reserve(extension.sequence, len(extension.tokens) + len(draft)):
-            generation.undo = None
-            return False
-        return True

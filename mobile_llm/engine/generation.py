@@ -12,7 +12,7 @@ from mobile_llm.engine.picture_tokens import PromptPictures
 from mobile_llm.engine.pieces import Detokenizer, Piece, Sampled
 from mobile_llm.engine.prompt_cache import Entry
 from mobile_llm.engine.sampling import Sampler, log_probabilities
-from mobile_llm.engine.speculation import Drafter
+from mobile_llm.engine.speculation.tally import Tally
 from mobile_llm.runtime.executable import Candidates, Outputs
 from mobile_llm.runtime.kv_cache import KVCache
 
@@ -37,7 +37,8 @@ class Generation:
         sampler: Sampler,
         detokenizer: Detokenizer,
         context: int,
-        new_drafter: Callable[[list[int]], Drafter] | None,
+        spell: Callable[[int], bytes],
+        speculates: bool,
         pictures: PromptPictures,
     ) -> None:
         self.sampler, self.options, self.detokenizer = sampler, sampler.options, detokenizer
@@ -53,11 +54,9 @@ class Generation:
 
         self.state: SequenceState | None = None  # None until its turn comes, and after it has had to give way
         self.held = 0  # how many of `tokens` the state begins with; a draft may follow them there
-        self.undo: SequenceState | None = None  # from before a draft, where the state cannot be rewound
         self.checkpoints: list[int] = []  # the positions at which one is still to be kept
         self.displaced = False  # it gave its pages to an older reply, and waits for one to end
-        self.drafter: Drafter | None = None
-        self._new_drafter = new_drafter
+        self.spell, self.speculates, self.tally = spell, speculates, Tally()
 
         self.sampled: deque[Sampled] = deque()  # not yet turned into text
         self.ready: deque[Ready] = deque()
@@ -99,25 +98,19 @@ class Generation:
     def rewind(self, cache: KVCache, length: int) -> None:
         """Leave the state with `length` of the tokens, or as many fewer as it takes, and with no draft."""
         self.held = min(self.held, length)
-        for state in filter(None, (self.state, self.undo)):
-            kept = min(self.held, state.length)
-            if kept < state.length or state.torn:
-                if cache.earliest(state) > kept:
-                    continue
-                cache.truncate(state, kept)
-            self.held, self.state, self.undo = kept, state, None
+        if (state := self.state) is None:
+            self.release()
             return
-        self.release()
+        kept = min(self.held, state.length)
+        if kept < state.length or state.torn:
+            if cache.earliest(state) > kept:
+                self.release()
+                return
+            cache.truncate(state, kept)
+        self.held = kept
 
     def release(self) -> None:
-        self.held, self.state, self.undo = 0, None, None
-
-    def draft(self, most: int, beside: int) -> list[int]:
-        """Guesses at the next tokens, for a step that has `beside` other tokens."""
-        if self.drafter is None and self._new_drafter:
-            self.drafter = self._new_drafter(self.tokens)
-        most = min(most, self.limit - len(self.tokens) - 1)
-        return self.drafter.draft(most, beside) if self.drafter and len(self.tokens) > self.prompt_tokens else []
+        self.held, self.state = 0, None
 
     def sample(self, outputs: Outputs, found: list[Candidates], first: int, draft: list[int]) -> None:
         """From its outputs of a step, which begin at `first`, for as long as the draft was right."""
@@ -135,8 +128,6 @@ class Generation:
     def _accept(self, token: int, logprob: float | None = None, top: list[tuple[int, float]] | None = None) -> None:
         self.tokens.append(token)
         self.sampler.accept(token)
-        if self.drafter:
-            self.drafter.push(token)
         reason, constraint = None, self.sampler.constraint
         if (token in self.sampler.end_tokens and not self.options.ignore_eos) or (constraint and constraint.finished):
             reason = "stop"

@@ -32,7 +32,8 @@ from mobile_llm.engine.reply import Reply, wait_any
 from mobile_llm.engine.sampling import Sampler
 from mobile_llm.engine.scheduler import Scheduler
 from mobile_llm.engine.session import Listeners, Session
-from mobile_llm.engine.speculation import Drafter
+from mobile_llm.engine.speculation.loading import DraftSource, Given, fetch_assistant
+from mobile_llm.engine.speculation.speculator import Speculator
 from mobile_llm.engine.thinking import MarkerTokens, ThinkingGate
 from mobile_llm.engine.turns import Messages, PromptTooLongError
 from mobile_llm.engine.vision import Vision
@@ -58,6 +59,7 @@ SAVED_ENTRIES = 3  # the chat, and its checkpoints before and after the last que
 REMEMBERED_CUTS = 16  # one for each chat that has outgrown the context
 Tools = Sequence[Mapping[str, Any]]
 PATH = Rule("a path", lambda value: isinstance(value, str | os.PathLike))
+DRAFT = Rule("a name, a path or False", lambda value: value is False or isinstance(value, str | os.PathLike))
 NAME = Rule("a string", lambda value: isinstance(value, str))
 
 
@@ -81,6 +83,7 @@ class LLM:
         memory: float | None = None,
         lora: str | os.PathLike[str] | None = None,
         speculate: bool = True,
+        draft: Given = None,
         power: str = "balanced",
         max_temp: float | None = None,
         min_battery: float | None = None,
@@ -97,6 +100,7 @@ class LLM:
         check("memory", memory, Rule("a number of MB, above 0", number(1e-6, 1e9)), optional=True)
         check("detail", detail, one_of(*DETAILS))
         check("speculate", speculate, SWITCH)
+        check("draft", draft, DRAFT, optional=True)
         self.speculate, self.kv = speculate, kv
         self._listeners = listeners = Listeners(notify or logging.getLogger("mobile_llm").warning, progress)
         self._cuts: list[turns.Cut] = []
@@ -111,7 +115,7 @@ class LLM:
                 "ignore_memory": ignore_memory,
                 "memory": memory,
             }
-            file, loaded, loader, executable = load_model(
+            file, loaded, loader, executable, downloaded = load_model(
                 model,
                 context and int(context),
                 settings,
@@ -127,14 +131,19 @@ class LLM:
             self.defaults = recommended(file.metadata)
             self._session = Session(loader, executable, self.governor, listeners)
             self.vision = Vision(loaded, file.path, mmproj, detail, listeners.progress)
-            self.scheduler = Scheduler(self._session, self.vision)
+            if downloaded and draft is None:
+                fetch_assistant(file, listeners.progress, listeners.notify)
+            drafts = DraftSource(listeners)
+            drafts.open(draft if speculate else draft or False, file, self.graph, self.context, opened)
+            self.scheduler = Scheduler(self._session, self.vision, Speculator(self._session, self.graph, drafts))
             self._opened = opened.pop_all()
-        if mmproj is not None:
-            try:
+        try:
+            self.scheduler.speculator.follow_device()
+            if mmproj is not None:
                 self.vision.open()
-            except BaseException:
-                self.close()
-                raise
+        except BaseException:
+            self.close()
+            raise
         if self.context > loaded.trained_context:
             self.notify(f"The model was trained on {loaded.trained_context} tokens; past them its replies get worse.")
 
@@ -162,6 +171,11 @@ class LLM:
     def info(self) -> Info:
         """What the model runs on now, and why."""
         return self.executable.info
+
+    @property
+    def drafters(self) -> list[str]:
+        """The names of those in use."""
+        return [drafter.name for drafter in self.scheduler.speculator.drafters] if self.speculate else []
 
     @property
     def context_used(self) -> int:
@@ -390,13 +404,8 @@ class LLM:
             ends, banned = tokenizer.end_tokens, tokenizer.suppressed
         sampler = Sampler(options, prompt, self.vocabulary, banned=banned, constraint=constraint, end_tokens=ends)
         spell = (lambda _: b"") if tokenizer is None else tokenizer.piece
-        session = self._session
-
-        def new_drafter(tokens: list[int]) -> Drafter:
-            return Drafter(tokens, session.costs, ends, spell, replays=not session.cache.rewinds)
-
-        drafter, pictures = new_drafter if self.speculate else None, self.vision.in_prompt(prompt)
-        return Generation(prompt, sampler, Detokenizer(stream), self.context, drafter, pictures)
+        pictures = self.vision.in_prompt(prompt)
+        return Generation(prompt, sampler, Detokenizer(stream), self.context, spell, self.speculate, pictures)
 
 
 def _are_lists(value: object) -> bool:

@@ -24,6 +24,7 @@ class Loaded(NamedTuple):
     model: models.Model
     loader: Loader
     executable: Executable
+    downloaded: bool  # just now
 
 
 def load_model(
@@ -37,7 +38,13 @@ def load_model(
     mmproj_given: bool = False,
 ) -> Loaded:
     """`settings` are the other fields of a Request. The file and the loader are closed with `opened`."""
-    file = source if isinstance(source, GGUFFile) else GGUFFile(supported.fetch(source, progress))
+    downloads: list[GGUFFile] = []
+
+    def check_download(header: GGUFFile) -> None:
+        downloads.append(header)
+        supported.check(header)
+
+    file = source if isinstance(source, GGUFFile) else GGUFFile(supported.fetch(source, progress, check_download))
     supported.check(opened.enter_context(file))
 
     build = models.load if adapter is None else partial(lora.load, path=adapter)
@@ -49,7 +56,7 @@ def load_model(
         choice = loader.select()
         program = loader.compile(choice)
         if executable := loader.load(choice, program):
-            return Loaded(file, model, loader, executable)
+            return Loaded(file, model, loader, executable, bool(downloads))
 
 
 def _has_projector(file: GGUFFile) -> bool:

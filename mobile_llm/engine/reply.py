@@ -7,6 +7,7 @@ from mobile_llm.device.clock import running_time
 from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.pieces import Piece
 from mobile_llm.engine.scheduler import Scheduler
+from mobile_llm.engine.speculation.tally import Tally
 from mobile_llm.text.tool_calls import ToolCall
 
 
@@ -51,6 +52,11 @@ class Reply(Iterator[Piece]):
     @property
     def generated_tokens(self) -> int:
         return self._generation.taken
+
+    @property
+    def drafts(self) -> Tally:
+        """How many tokens were `drafted` and `accepted`, and the `gain` in speed."""
+        return self._generation.tally
 
     @property
     def message(self) -> dict[str, Any]:

@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from mobile_llm.compiler.batch import Batch, Extension
 from mobile_llm.device import activity
 from mobile_llm.device.clock import running_time
-from mobile_llm.engine.batching import Batcher, Part
+from mobile_llm.engine.batching import Batcher
 from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.picture_tokens import PromptPictures
 from mobile_llm.engine.prompt_cache import Entry
 from mobile_llm.engine.session import Session
+from mobile_llm.engine.speculation.speculator import Part, Speculator
 from mobile_llm.engine.vision import Vision
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.kernels.config import FEW_TOKENS
@@ -36,10 +36,10 @@ class Running(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, session: Session, vision: Vision) -> None:
-        self.session, self.vision, self.closed = session, vision, False
+    def __init__(self, session: Session, vision: Vision, speculator: Speculator) -> None:
+        self.session, self.vision, self.speculator, self.closed = session, vision, speculator, False
         self.generations: list[Generation] = []  # the oldest first; any thread may append
-        self.batcher = Batcher(session, self.generations)
+        self.batcher = Batcher(session, speculator, self.generations)
         self.latest: Callable[[], list[int]] = list  # the tokens held of the reply that started last
         self.interrupt = threading.Event()  # ends a rest or a pause of the governor
         self._lock = threading.RLock()  # held by whoever uses the session
@@ -114,7 +114,6 @@ class Scheduler:
             self._running = None
             for generation in self.generations[:]:
                 generation.release()
-                generation.drafter = None  # it knows the old device's costs
 
     def latest_entries(self) -> list[Entry]:
         """What is held of the reply that started last: its checkpoints, then itself. For the `exclusive` user."""
@@ -205,18 +204,20 @@ class Scheduler:
         seconds = running.submitted - running.began + waited + min(waited, returned - running.submitted)
 
         first = decoded = 0
-        for generation, extension, draft in running.parts:
-            before = len(generation.tokens)
-            if extension.outputs and not generation.over:
+        made = []
+        for part in running.parts:
+            generation, before = part.generation, len(part.generation.tokens)
+            if part.extension.outputs and not generation.over:
                 with self._updating(generation):
-                    generation.sample(running.outputs, found, first, draft)
-            first += extension.outputs
-            decoded += len(generation.tokens) - before if before > generation.prompt_tokens else 0
+                    generation.sample(running.outputs, found, first, self.speculator.guesses(part, found[first:]))
+            first += part.extension.outputs
+            made.append(len(generation.tokens) - before)
+            decoded += made[-1] if before > generation.prompt_tokens else 0
+        self.speculator.read_hidden(running.parts, running.outputs)
+        self.speculator.record(running.parts, made, seconds, timed=pace and bool(decoded))
         if running.prefill:
             self._report(running.parts[0].generation)
         if pace:
-            if decoded:
-                self.session.costs.record(sum(len(part.extension.tokens) for part in running.parts), seconds)
             self.session.governor.sequences = len(running.parts)
             self.session.governor.pace(decoded, seconds, self.interrupt)
 
@@ -236,6 +237,7 @@ class Scheduler:
             for generation in self.generations[:]:
                 generation.end("error", error)
             return
+        self.speculator.follow_device()
         if any(new):
             self.vision.trim(session)
         if looking := next((each for each in active if each.pictures.unencoded()), None):
@@ -263,24 +265,14 @@ class Scheduler:
         for generation in [each for each in self.generations[:] if each.over]:
             if generation.state:
                 generation.rewind(self.session.cache, len(generation.seen))
-                self._catch_up(generation)
             if state := generation.state:
+                state.committed = state.length  # or what the next turn can reuse would depend on the last draft
                 self.session.prompts.add(generation.entry(state, generation.held))
-            generation.state = generation.drafter = None
+            generation.state = None
+            self.speculator.forget(generation)
             self.generations.remove(generation)
             for other in self.generations[:]:
                 other.displaced = False
-
-    def _catch_up(self, generation: Generation) -> None:
-        """After a wrong last draft, so that the next turn starts from the same bits as it would without drafts."""
-        state, end = generation.state, generation.prompt_tokens + generation.made - 1
-        missing = generation.tokens[generation.held : end]
-        wanted = state and generation.ended and generation.held >= generation.prefill_end
-        if state and wanted and 0 < len(missing) <= FEW_TOKENS and self.session.reserve(state, len(missing)):
-            self.session.executable.run(
-                Batch([generation.pictures.shown(Extension(state, missing))]), self.session.cache
-            )
-            generation.held = end
 
     def _report(self, generation: Generation) -> None:
         total = generation.prompt_tokens - generation.cached_tokens

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from mobile_llm.compiler.batch import SequenceState
 from mobile_llm.device import ram
 from mobile_llm.engine.prompt_cache import PromptCache
-from mobile_llm.engine.speculation import Costs
 from mobile_llm.errors import DeviceError, MobileLLMError
 from mobile_llm.power.governor import Governor
 from mobile_llm.runtime.executable import Executable
@@ -42,7 +41,7 @@ class Session:
         self._use(executable)
 
     def _use(self, executable: Executable) -> None:
-        self.executable, self.cache, self.costs = executable, executable.new_cache(), Costs()
+        self.executable, self.cache = executable, executable.new_cache()
         self.prompts = PromptCache(self.cache)
 
     def fail(self, error: DeviceError) -> None:

@@ -44,6 +44,8 @@ TILE_WORDS = 4
 TOP_CANDIDATES = 64  # the fewest that go to the host
 TOP_BINS = 256
 TOP_PARTS = 16
-TOP_SLOTS = 128
+TOP_SLOTS = 128  # of two words; the last slot has these:
+TOP_BEST = 2 * TOP_SLOTS - 2  # a token with the highest logit
+TOP_GUESS = 2 * TOP_SLOTS - 1  # the token that was drafted to follow; see runtime/relay.py
 
 MACROS = {name: value for name, value in list(globals().items()) if name.isupper()}

@@ -1,6 +1,7 @@
 """The layers that architectures share. Names are GGUF's, without `.weight` or `.bias`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mobile_llm.compiler.ops import (
     Embed,
     Gate,
     GatedMatmul,
+    Head,
     Matmul,
     Norm,
     Rope,
@@ -22,6 +24,7 @@ from mobile_llm.graph import Floats, Graph, Op
 from mobile_llm.models.source import Block, Source, Tensors
 
 Layer = Callable[[Block, Op], Op]
+LIKELY_ROWS = 32768  # or half of a small vocabulary
 
 
 def embed(model: Source, scale: float = 1.0) -> Embed:
@@ -117,6 +120,13 @@ def output(model: Source, embedding: Embed, hidden: Op, *, scale: float = 1.0, s
     """The head is the embedding's table unless the file has one of its own."""
     head = model.tensor("output.weight", *embedding.table.shape) if model.has("output.weight") else embedding.table
     return with_head(hidden, head, scale, softcap)
+
+
+def with_likely_rows(graph: Graph) -> Graph:
+    """For drafting. Tokenizers number their tokens from the commonest, so the head's first rows are the likely ones."""
+    head = graph.head
+    assert isinstance(head, Head)
+    return replace(graph, outputs={**graph.outputs, "logits": replace(head, likely=min(0.5, LIKELY_ROWS / head.width))})
 
 
 def decoder(

@@ -63,7 +63,9 @@ class Tensors:
 class Source(Tensors):
     """The whole model. Keys are given without the architecture's name."""
 
-    def __init__(self, file: GGUFFile, architecture: str, context: int | None, pictures: bool = False) -> None:
+    def __init__(
+        self, file: GGUFFile, architecture: str, context: int | None, pictures: bool = False, *, drafting: bool = False
+    ) -> None:
         super().__init__(file, "", dict(file.tensors), 0.0)
         self.architecture, self.context, self.pictures = architecture, context, pictures
         self.keys_read: set[str] = set()
@@ -73,7 +75,8 @@ class Source(Tensors):
         self.width = self.count("embedding_length")
         self._stored_layers = self.count("block_count", most=MAX_LAYERS)
         # Layers for multi-token prediction follow the model's own, and only draft tokens.
-        self.layers = self._stored_layers - self.count("nextn_predict_layers", 0, least=0, most=self._stored_layers - 1)
+        self.nextn = 0 if drafting else self.count("nextn_predict_layers", 0, least=0, most=self._stored_layers - 1)
+        self.layers = self._stored_layers - self.nextn
         self.skip(*(f"blk.{index}." for index in range(self.layers, self._stored_layers)))
 
         heads = self.per_layer("attention.head_count")

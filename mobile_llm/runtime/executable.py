@@ -30,6 +30,7 @@ class Candidates:
 
     tokens: NDArray[np.int32]
     logits: Floats
+    guess: int = 0  # the token that a Relay has drafted to follow
 
 
 class Outputs(ABC):

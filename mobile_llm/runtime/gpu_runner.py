@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mobile_llm.compiler.program import SLACK, Buffer, Groups, Launch, kernels_of
+from mobile_llm.compiler.program import SLACK, Buffer, Copy, Groups, Launch, kernels_of
 from mobile_llm.device.affinity import Affinity, Placement, for_gpu_host
 from mobile_llm.device.context import device_errors, open_queue
 from mobile_llm.device.driver import load_opencl, own_threads
@@ -181,9 +182,30 @@ class GPURunner(Runner):
             self._kernels[launch].set_arg(index, memory)
 
     def copy(self, buffer: Buffer, source: int, target: int, nbytes: int) -> None:
-        memory = self._memory[buffer]
+        self.transfer(Copy(buffer, source, buffer, target, nbytes))
+
+    def transfer(self, copy: Copy) -> None:
+        source, target = self._memory[copy.source], self._memory[copy.target]
         with device_errors():
-            self._cl.enqueue_copy(self._queue, memory, memory, byte_count=nbytes, src_offset=source, dst_offset=target)
+            self._cl.enqueue_copy(
+                self._queue, target, source, byte_count=copy.nbytes, src_offset=copy.start, dst_offset=copy.at
+            )
+
+    def follow(self, written: Mapping[Buffer, np.ndarray], copies: Sequence[Copy], prepared: Any) -> None:
+        """Earlier work may still read the inputs, so their new values wait in buffers of their own."""
+        cl, self._busy = self._cl, True
+        with device_errors():
+            self._unmap_inputs()
+            for buffer, values in written.items():
+                staged = cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
+                cl.enqueue_copy(self._queue, self._memory[buffer], staged, byte_count=values.nbytes)
+        for copy in copies:
+            self.transfer(copy)
+        self.start(prepared, map_inputs=False)
+
+    def _unmap_inputs(self) -> None:
+        while self._mapped:
+            self._unmap(self._mapped.popitem()[1])
 
     def prepare(self, work: list[tuple[Launch, Groups]]) -> list[list[tuple[Any, ...]]]:
         calls = [
@@ -193,18 +215,17 @@ class GPURunner(Runner):
         later = range(FIRST_FLUSH, len(calls), self.config.flush_every or len(calls) + 1)
         return [calls[start:stop] for start, stop in pairwise([0, *later, len(calls)])]
 
-    def start(self, prepared: list[list[tuple[Any, ...]]]) -> None:
+    def start(self, prepared: list[list[tuple[Any, ...]]], *, map_inputs: bool = True) -> None:
         enqueue, writing = self._cl.enqueue_nd_range_kernel, self._cl.map_flags.WRITE_INVALIDATE_REGION
         self._affinity.follow()
         with device_errors(), self._affinity.caller_pinned():
-            while self._mapped:
-                self._unmap(self._mapped.popitem()[1])
+            self._unmap_inputs()
             self._busy = True
             for calls in prepared:
                 for call in calls:
                     enqueue(*call)
                 self._queue.flush()
-            for buffer, nbytes in self._sent.items():
+            for buffer, nbytes in self._sent.items() if map_inputs else ():
                 self._mapped[buffer] = self._map(self._memory[buffer], writing, 0, nbytes, wait=False)
 
     def wait(self) -> None:
@@ -250,7 +271,6 @@ class GPURunner(Runner):
     def close(self) -> None:
         self._affinity.release()
         with contextlib.suppress(self._cl.Error, DeviceError):
-            while self._mapped:
-                self._unmap(self._mapped.popitem()[1])
+            self._unmap_inputs()
             self._watch.call(self._queue.finish)
         self._kernels, self._images, self._memory, self._users = {}, {}, {}, {}

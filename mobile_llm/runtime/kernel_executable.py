@@ -11,8 +11,9 @@ import numpy as np
 from mobile_llm.compiler.batch import Batch
 from mobile_llm.compiler.program import Buffer, Extent, Place, Program
 from mobile_llm.graph import Floats
+from mobile_llm.kernels.abi import TOP_GUESS
 from mobile_llm.kernels.config import FEW_TOKENS, power_of_two_below
-from mobile_llm.runtime.candidates import NotFinite, read_candidates, require_finite
+from mobile_llm.runtime.candidates import NotFinite, merged, read_slots, require_finite
 from mobile_llm.runtime.executable import Candidates, Executable, Info, Outputs
 from mobile_llm.runtime.expert_cache import ExpertCache
 from mobile_llm.runtime.kv_cache import KVCache
@@ -46,7 +47,7 @@ class KernelExecutable(Executable):
         self.runner, self.info = device.runner, device.info
         self.context, self.largest_batch = program.context, max(program.buckets)
         self.chunk = min(program.chunk, self.largest_batch)
-        self.state_format = f"kernels-2 {self.config.family} {self.config.dot} {self.config.vector}"
+        self.state_format = f"kernels-3 {self.config.family} {self.config.dot} {self.config.vector}"
         self.overflowed = False  # it has failed by NotFinite
         self.experts = ExpertCache(program) if program.fetches else None
         self._token_seconds = 0.0  # of a prompt, where submissions must be kept short
@@ -93,7 +94,7 @@ class KernelExecutable(Executable):
         body: tuple[int, Extent, bool] | None = None,
     ) -> None:
         """The head on the tokens of `outputs`, after the `body`: its bucket, its extent, and whether all of it."""
-        key = (body, len(outputs))
+        key = (body, len(outputs), batch.likely)
         if key not in self._prepared:
             if len(self._prepared) >= MOST_PREPARED:
                 self._prepared.clear()
@@ -102,6 +103,9 @@ class KernelExecutable(Executable):
         for segment in self._prepared[key]:
             if segment.before:
                 segment.before(self.runner)
+            if batch.copies is not None:
+                self.runner.follow(written, batch.copies, segment.prepared)
+                continue
             for buffer, values in written.items():  # writing waits for the segment before, which uses the inputs up
                 self.runner.write(buffer, values)
             self.runner.start(segment.prepared)
@@ -109,7 +113,7 @@ class KernelExecutable(Executable):
     def _bucket_for(self, tokens: int) -> int:
         return next(bucket for bucket in self.program.buckets if bucket >= tokens)
 
-    def _prepare(self, body: tuple[int, Extent, bool] | None, outputs: int) -> list[Segment]:
+    def _prepare(self, body: tuple[int, Extent, bool] | None, outputs: int, likely: bool) -> list[Segment]:
         work, seconds = [], 0.0
         if body:
             tokens, extent, whole = body
@@ -117,7 +121,8 @@ class KernelExecutable(Executable):
             work = [(launch, launch.groups(extent)) for launch in bucket.body[: None if whole else bucket.remembering]]
             seconds = max(extent.tokens, SHORTEST_CHUNK) * self._token_seconds if tokens > FEW_TOKENS else 0
         if outputs:
-            head = self.program.buckets[self._bucket_for(outputs)].head
+            bucket = self.program.buckets[self._bucket_for(outputs)]
+            head = bucket.head[: bucket.first_piece if likely else None]
             work += [(launch, launch.groups(Extent(outputs))) for launch in head]
         size = max(1, -(-len(work) // max(1, math.ceil(seconds / SUBMISSION_SECONDS))))
         fetches = self.experts.host_work if self.experts else {}
@@ -137,12 +142,13 @@ class KernelOutputs(Outputs):
         self._executable.runner.wait()
 
     def candidates(self) -> list[Candidates]:
+        slots = read_slots(self._program, self._executable.runner, self._outputs)
         try:
-            found = list(read_candidates(self._program, self._executable.runner, self._outputs))
+            found = [merged(self._program, pieces[: 1 if self._batch.likely else None]) for pieces in slots]
         except NotFinite:
             self._executable.overflowed = True
             raise
-        return [top or self._everything(output) for output, top in enumerate(found)]
+        return [top or self._everything(output, int(slots[output, 0, TOP_GUESS])) for output, top in enumerate(found)]
 
     def logits(self, output: int) -> Floats:
         return self._read(self._program.logits, output, 1)[0]
@@ -155,9 +161,9 @@ class KernelOutputs(Outputs):
     def __getitem__(self, name: str) -> Floats:
         return self._read([self._program.outputs[name]], 0, len(self._batch.tokens))
 
-    def _everything(self, output: int) -> Candidates:
+    def _everything(self, output: int, guess: int) -> Candidates:
         logits = self.logits(output)
-        return Candidates(np.arange(len(logits), dtype=np.int32), logits)
+        return Candidates(np.arange(len(logits), dtype=np.int32), logits, guess)
 
     def _read(self, pieces: list[tuple[Place, int]], first: int, count: int) -> Floats:
         """Some tokens' values, with the pieces side by side."""

@@ -7,12 +7,13 @@ from numpy.typing import NDArray
 
 from mobile_llm.compiler.batch import DROPPED, Batch, Extension, SequenceState
 from mobile_llm.compiler.evaluation import Evaluation
+from mobile_llm.compiler.ops import Head
 from mobile_llm.compiler.pages import pages_for
 from mobile_llm.compiler.program import Buffer, StateBuffer
 from mobile_llm.device import ram
-from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Floats, Graph, ReferenceKV, State
 from mobile_llm.kernels.abi import TOP_CANDIDATES
+from mobile_llm.runtime.candidates import NotFinite
 from mobile_llm.runtime.executable import Candidates, Executable, Info, Outputs
 from mobile_llm.runtime.kv_cache import KVCache
 from mobile_llm.weights.tensor import Tensor
@@ -62,7 +63,7 @@ class HostMemory:
 
 
 class NumpyExecutable(Executable):
-    state_format = "numpy-2"
+    state_format = "numpy-3"
 
     def __init__(
         self,
@@ -124,8 +125,9 @@ class NumpyOutputs(Outputs):
         """The work is done when `run` returns."""
 
     def candidates(self) -> list[Candidates]:
-        result = []
-        for logits in _finite(self._logits):
+        result, head = [], self._executable.graph.head
+        rows = head.likely_rows if self._run.batch.likely and isinstance(head, Head) else None
+        for logits in _finite(self._logits[:, :rows]):
             rank = max(0, len(logits) - TOP_CANDIDATES)
             tokens = np.flatnonzero(logits >= np.partition(logits, rank)[rank])
             result.append(Candidates(tokens.astype(np.int32), logits[tokens]))
@@ -153,5 +155,5 @@ class NumpyOutputs(Outputs):
 
 def _finite(values: Floats) -> Floats:
     if not np.isfinite(values).all():
-        raise DeviceError("The model's results are not finite even in float32. Its file may be damaged: pull it again.")
+        raise NotFinite("The model's results are not finite even in float32. Its file may be damaged: pull it again.")
     return values

@@ -1,13 +1,13 @@
 """What runs a program's launches and holds its buffers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mobile_llm.compiler.program import Buffer, Groups, Launch
+from mobile_llm.compiler.program import Buffer, Copy, Groups, Launch
 
 Progress = Callable[[str, int, int], None]  # label, done, total
 
@@ -59,6 +59,10 @@ class Runner(ABC):
     @abstractmethod
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         """A copy, once the work before it is done."""
+
+    def follow(self, written: Mapping[Buffer, np.ndarray], copies: Sequence[Copy], prepared: Any) -> None:
+        """Write inputs, copy into them and start, behind the work under way and with no wait. Only a GPU can."""
+        raise NotImplementedError
 
     def host_memory(self, buffer: Buffer) -> NDArray[np.uint8] | None:
         """The buffer itself, if any thread may write the parts of it that no launch is reading."""

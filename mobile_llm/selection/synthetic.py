@@ -41,7 +41,9 @@ class Pattern:
     def raw(self) -> NDArray[np.uint8]:
         raw = random_rows(self.type, PERIOD, self.cols, np.random.default_rng(self.seed))
         row = raw[FAINT_ROW : FAINT_ROW + 1]
-        if quant := QUANTS.get(self.type):
+        if (quant := QUANTS.get(self.type)) and quant.exponent:
+            row[:, quant.d :: gguf.GGML_QUANT_SIZES[self.type][1]] = 128 + round(np.log2(FAINT))
+        elif quant:
             blocks = row.reshape(-1, gguf.GGML_QUANT_SIZES[self.type][1])
             halves = [blocks[:, at : at + 2].view(np.float16) for at in (quant.d, quant.m) if at is not None]
             factor = FAINT / float(np.abs(halves[0]).max())
@@ -65,6 +67,8 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
     """With `vocabulary` rows in the head, no operations between `last` and the final norm, and no wider `window`."""
     rng = np.random.default_rng(0)
     made: dict[int, Any] = {}
+    by_token = [op.table for op in graph.ops if isinstance(op, ops.Embed) and op.on_device]
+    by_token += graph.head.matrices if graph.head else ()
 
     def copy(value: Any, name: str = "") -> Any:
         if isinstance(value, tuple):
@@ -81,7 +85,7 @@ def synthetic_model(graph: Graph, vocabulary: int, *, last: Op | None = None, wi
         if isinstance(value, Tensor):
             type, rows = (
                 layout_of(value.type).type,
-                vocabulary if graph.head and value in graph.head.matrices else value.rows,
+                vocabulary if value in by_token else value.rows,
             )
             pattern = Pattern(type, value.cols, zlib.crc32(value.name.encode()) + len(made))
             return Tensor(value.name, type, (rows, value.cols), pattern)

@@ -19,6 +19,7 @@ class Entry:
     file: str | None = None
     unloaded: int = 0
     mmproj: bool = False
+    mtp: bool = False
     embedder: bool = False
 
 

@@ -7,12 +7,11 @@ import os
 import numpy as np
 import pytest
 from support.scripted import scripted_llm
-from watched_llm import KINDS, tiny_opener, user
+from watched_llm import KINDS, always_draft, tiny_opener, user
 
 from mobile_llm import DeviceError, MobileLLMError
 from mobile_llm.device import ram
 from mobile_llm.engine.generation import AHEAD
-from mobile_llm.engine.speculation import Drafter
 from mobile_llm.models import ARCHITECTURES
 
 open_tiny = pytest.fixture(tiny_opener)
@@ -42,7 +41,7 @@ def alone(llm, chats, **options):
 @pytest.fixture
 def drafting(monkeypatch):
     """Wrong guesses, and with few tokens to choose from some right ones, at every step that has room."""
-    monkeypatch.setattr(Drafter, "draft", lambda self, most, beside: [98, 98, 99][: min(most, len(self._tokens) % 4)])
+    always_draft(monkeypatch, lambda reply: [98, 98, 99][: len(reply.tokens) % 4])
     return {"logit_bias": {98: 9, 99: 8}}
 
 

@@ -3,10 +3,9 @@ import sys
 
 import numpy as np
 import pytest
-from watched_llm import DEVICES, KINDS, assert_as_if_cold, tiny_opener, tokens_of, user
+from watched_llm import DEVICES, KINDS, always_draft, assert_as_if_cold, tiny_opener, tokens_of, user
 
 from mobile_llm import LLM, DeviceError, MobileLLMError
-from mobile_llm.engine.speculation import Drafter
 
 open_tiny = pytest.fixture(tiny_opener)
 
@@ -17,7 +16,7 @@ OPTIONS = {"max_tokens": 8, "seed": 5, "temperature": 1.5, "top_k": 0, "repeat_p
 
 @pytest.fixture(autouse=True)
 def wrong_drafts(monkeypatch):
-    monkeypatch.setattr(Drafter, "draft", lambda self, most, beside: [1, 2][:most])
+    always_draft(monkeypatch, lambda reply: [1, 2])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])

@@ -1,9 +1,10 @@
 import pytest
 from support.scripted import scripted_llm
-from watched_llm import DEVICES, KINDS, tiny_opener, user
+from watched_llm import DEVICES, KINDS, always_draft, tiny_opener, user
 
-from mobile_llm.engine import speculation
-from mobile_llm.engine.speculation import Costs, Drafter
+from mobile_llm.engine.speculation.costs import AGEING_STEPS, Costs
+from mobile_llm.engine.speculation.drafter import Offer
+from mobile_llm.engine.speculation.lookup import Copying
 
 open_tiny = pytest.fixture(tiny_opener)
 
@@ -17,13 +18,13 @@ def costs_of(extra_token):
 
 def steps_for(prompt, reply, costs, spell=lambda token: b" word"):
     """The sizes of the steps that write `reply`."""
-    drafter, sizes, done = Drafter(prompt, costs, (), spell, replays=False), [], 1
-    drafter.push(reply[0])
+    copying, sizes, done = Copying(prompt, (), spell), [], 1
     while done < len(reply):
-        draft = drafter.draft(len(reply) - done - 1)
+        offer = Offer([costs.of[size] - 1 for size in range(1, min(8, len(reply) - done) + 1)], 1.0)
+        guesses, chances = copying.guess(prompt + reply[:done], offer.most)
+        draft = guesses[: offer.best(chances)[0]]
         sizes.append(len(draft) + 1)
         for guess in [*draft, None]:
-            drafter.push(reply[done])
             done += 1
             if guess != reply[done - 1]:
                 break
@@ -55,12 +56,23 @@ def test_drafting_stops_where_guesses_keep_failing():
 
 def test_a_slow_spell_does_not_end_drafting_for_good():
     costs = costs_of(3.0)
-    for _ in range(5 * speculation.AGEING_STEPS):
+    for _ in range(5 * AGEING_STEPS):
         costs.record(1, 1.0)
     assert max(steps_for(list(range(50)), list(range(50)), costs)) == 8
 
 
+def test_a_slow_spell_does_not_make_drafts_look_free():
+    costs = Costs()
+    for size in [1] * 5 + [4] * 40:
+        costs.record(size, 10.0 if size == 1 else 4.0)
+    assert not costs.known
+    for size in [1, 1, 1, 4, 4, 4]:
+        costs.record(size, size)
+    assert costs.known and costs.of[4] == 4
+
+
 def test_drafts_reach_the_backend_and_keep_to_the_limits(monkeypatch):
+    monkeypatch.setattr(Costs, "known", True)
     monkeypatch.setattr(Costs, "_estimate", lambda self: setattr(self, "of", dict.fromkeys(range(1, 17), 1.0)))
     text = "Pack my box with five dozen liquor jugs, quickly now."
     with scripted_llm(text, context=120) as llm:
@@ -68,6 +80,7 @@ def test_drafts_reach_the_backend_and_keep_to_the_limits(monkeypatch):
         assert text.startswith(reply.read())
         assert (reply.finish_reason, reply.prompt_tokens + reply.generated_tokens) == ("context", 120)
         assert len(llm.executable.submissions) < reply.generated_tokens / 2
+        assert reply.drafts.drafted == reply.drafts.accepted > reply.generated_tokens / 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -93,20 +106,15 @@ def test_the_reply_is_the_same_with_any_drafts(open_tiny, monkeypatch, architect
 
     plain, speculating = (open_tiny(architecture, device=device, speculate=on) for on in (False, True))
     expected = chat(plain)
-    answers = iter(expected)
+    answers, known = iter(expected), {}
 
-    class Oracle:
+    def oracle(reply):
         """Knows the reply, and gets every fifth token wrong."""
+        if reply not in known:
+            known[reply] = [token + (index % 5 == 4) for index, (token, _) in enumerate(next(answers))]
+        left = known[reply][len(reply.tokens) - reply.prompt_tokens :]
+        return left[: 1 + len(left) % 7]
 
-        def __init__(self, *_, **__):
-            self.left = [token + (index % 5 == 4) for index, (token, _) in enumerate(next(answers))]
-
-        def push(self, token):
-            del self.left[:1]
-
-        def draft(self, most, beside):
-            return self.left[: min(most, 1 + len(self.left) % 7)]
-
-    monkeypatch.setattr("mobile_llm.engine.llm.Drafter", Oracle)
+    always_draft(monkeypatch, oracle)
     assert chat(speculating) == expected
     assert speculating.calls["candidates"] < plain.calls["candidates"] * 0.7

@@ -8,6 +8,9 @@ from support.scripted import FakeLoader
 from support.tiny_models import write_model
 
 from mobile_llm import LLM
+from mobile_llm.engine.speculation.costs import Costs
+from mobile_llm.engine.speculation.drafter import Draft
+from mobile_llm.engine.speculation.lookup import PromptLookup
 from mobile_llm.runtime.numpy_executable import NumpyExecutable
 
 DEVICES = ["numpy", pytest.param("cpu", marks=pytest.mark.slow)]
@@ -80,6 +83,12 @@ def tiny_opener(tmp_path):
     yield open_one
     for llm in opened:
         llm.close()
+
+
+def always_draft(monkeypatch, guesses):
+    """Prompt lookup gives `guesses(generation)`, whatever they cost."""
+    monkeypatch.setattr(Costs, "known", True)
+    monkeypatch.setattr(PromptLookup, "draft", lambda self, reply, offer: Draft(guesses(reply)[: offer.most], 1.0))
 
 
 def user(text):

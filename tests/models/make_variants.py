@@ -150,7 +150,10 @@ def convert(model, path, type):
 
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
-        vocabulary = {"model": {"vocab": dict.fromkeys(range(model.config.vocab_size))}, "added_tokens": []}
+        vocabulary = {
+            "model": {"vocab": dict.fromkeys(range(model.config.get_text_config().vocab_size))},
+            "added_tokens": [],
+        }
         Path(saved, "tokenizer.json").write_text(json.dumps(vocabulary))  # Gemma's converter counts its tokens
         converter = get_model_class(model.__class__.__name__)
         converter.no_mtp = True

@@ -28,7 +28,8 @@ class Input(Op):
         return run.batch.inputs[self.name]
 
     def lower(self, b: Builder) -> None:
-        b.bucket.floats[self] = b.host_input(self, lambda batch: batch.inputs[self.name])
+        place = b.host_input(self, lambda batch: batch.inputs[self.name])
+        b.bucket.floats[self] = b.program.named_inputs[self.name] = place
 
 
 @node
@@ -38,6 +39,7 @@ class Embed(Op):
     table: Tensor
     scale: float = 1.0
     replaceable: bool = True  # by the embeddings that a batch brings, which are not scaled
+    on_device: bool = False  # the table is the head of another graph in the pool
 
     @property
     def width(self) -> int:
@@ -51,7 +53,8 @@ class Embed(Op):
         return self._rows(run.batch)
 
     def lower(self, b: Builder) -> None:
-        if not (b.graph.head and self.table in b.graph.head.matrices and self.replaceable):
+        if not (self.on_device or (b.graph.head and self.table in b.graph.head.matrices and self.replaceable)):
+            b.program.host_reads_ids = True
             b.bucket.floats[self] = b.host_input(self, self._rows)
             return
         given, out = b.host_input(self, self._given), b.new_floats(self)

@@ -25,6 +25,11 @@ class Head(Op):
     weight: Tensor  # [vocabulary, x.width]; the very object in Embed.table when the two are tied
     scale: float = 1.0
     softcap: float = 0.0
+    likely: float = 0.0  # the share of the rows, from the first on, that a `likely` batch is content with
+
+    @property
+    def likely_rows(self) -> int:
+        return round(self.likely * self.width / 64) * 64 or self.width
 
     @property
     def width(self) -> int:
@@ -62,6 +67,7 @@ class Head(Op):
             b.launch(find_peaks, logits, lambda n: (TOP_PARTS, n.tokens, 1))
             found: list[Argument] = [program.candidates, number, len(parts), piece.first_row]
             b.launch(select, [*logits, *found], lambda n: (1, n.tokens, 1))
+            b.bucket.first_piece = b.bucket.first_piece or len(b.launches)
 
 
 def with_head(hidden: Op, weight: Tensor, scale: float = 1.0, softcap: float = 0.0) -> Graph:
@@ -70,5 +76,11 @@ def with_head(hidden: Op, weight: Tensor, scale: float = 1.0, softcap: float = 0
 
 
 def head_pieces(b: Builder, weight: Tensor) -> list[Piece]:
-    """A piece's logits must fit one allocation too."""
-    return pieces(b, (weight,), rows_that_fit(b, max(packed_row_bytes(weight), 8 * FEW_TOKENS)))
+    """A piece's logits must fit one allocation too. The likely rows are a piece of their own."""
+    most, head = rows_that_fit(b, max(packed_row_bytes(weight), 8 * FEW_TOKENS)), b.graph.head
+    cut = head.likely_rows if isinstance(head, Head) and head.weight is weight else weight.rows
+    if cut == weight.rows:
+        return pieces(b, (weight,), most)
+    likely, rest = b.pool.once((weight, cut), lambda: (weight.take(slice(cut)), weight.take(slice(cut, None))))
+    others = [replace(piece, first_row=cut + piece.first_row) for piece in pieces(b, (rest,), most)]
+    return pieces(b, (likely,), most) + others

@@ -16,6 +16,7 @@ from mobile_llm.models.layers import (
     project_qkv,
     qk_norms,
     qkv_rows,
+    with_likely_rows,
 )
 from mobile_llm.models.rope import read_rope
 from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_TAPS, Block, Source
@@ -29,7 +30,8 @@ def build(model: Source, feed: Layer = feed_forward) -> Graph:
     def mix(block: Block, x: Op) -> Op:
         return delta_net(model, block, x) if is_recurrent[block.index] else gated_attention(block, x, rope)
 
-    return decoder(model, mix, feed, ffn_norm="post_attention_norm")
+    graph = decoder(model, mix, feed, ffn_norm="post_attention_norm")
+    return with_likely_rows(graph) if model.nextn else graph  # so that its drafter can share the head's allocations
 
 
 def with_axes(model: Source, rope: Rope) -> Rope:

@@ -13,10 +13,10 @@ from mobile_llm.compiler.program import Buffer, Extent, Launch, Place, buffers_o
 from mobile_llm.device import child
 from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Floats, Graph, KVType, Op
-from mobile_llm.kernels.abi import TOP_CANDIDATES
+from mobile_llm.kernels.abi import TOP_BEST, TOP_CANDIDATES
 from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig
 from mobile_llm.kernels.widening import NOISE_LIMIT
-from mobile_llm.runtime.candidates import read_candidates
+from mobile_llm.runtime.candidates import read_candidates, read_slots
 from mobile_llm.runtime.gpu_runner import GroupTooLarge
 from mobile_llm.runtime.kv_cache import KVCache
 from mobile_llm.runtime.numpy_executable import HostMemory, state_buffers
@@ -196,12 +196,15 @@ class Check:
 
     def _chose_well(self, logits: Floats, spoilt: int | None) -> bool:
         found = read_candidates(self.program, self.runner, len(logits))
+        best = read_slots(self.program, self.runner, len(logits))[:, 0, TOP_BEST]
         for output, row in enumerate(logits):
             try:
                 top = next(found)
             except DeviceError:
                 return output == spoilt
             if output == spoilt or top is None or len(top.tokens) < min(TOP_CANDIDATES, len(row)):
+                return False
+            if best[output] != row[: self.program.logits[0][1]].argmax():
                 return False
             if sorted(top.tokens) != list(np.flatnonzero(row >= top.logits.min())) or any(
                 row[top.tokens] != top.logits

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from mobile_llm.compiler.builder import Builder
+from mobile_llm.compiler.ops import Attention, Input
 from mobile_llm.compiler.program import Buffer, Launch, Place, Program, kernels_of
 from mobile_llm.errors import DeviceError
 from mobile_llm.graph import Graph, KVType, Op
@@ -47,8 +48,19 @@ def graph_to_check(target: Target, graph: Graph, program: Program, kv: KVType) -
     for rows, buckets in itertools.product(heads, [*shorter, graph.buckets]):
         candidate = replace(synthetic_model(graph, rows, window=WINDOW), buckets=buckets)
         if kernels_of(take_apart(target, candidate, kv).launches) == kernels_of(program.launches):
-            return candidate
+            return _with_fillers(candidate)
     raise DeviceError("the self-check cannot reach all of its kernels")
+
+
+def _with_fillers(graph: Graph) -> Graph:
+    """A drafter may read caches that another graph fills. Left empty, they would let any kernel pass."""
+    filled = {op.state for op in graph.ops if op.writes_state}
+    readers = {op.cache: op for op in graph.ops if isinstance(op, Attention) and op.cache not in filled}
+    outputs = dict(graph.outputs)  # the later ones run first
+    for index, (cache, reader) in enumerate(readers.items()):
+        size = cache.kv_heads * cache.head_size
+        outputs[f"filler {index}"] = replace(reader, q=Input("q", reader.width), k=Input("k", size), v=Input("v", size))
+    return replace(graph, outputs=outputs)
 
 
 def turning_point(config: KernelConfig) -> int:

@@ -13,12 +13,14 @@ KERNEL void top_select(global const float *logits, int stride, int rows, int lin
         for (int cell = 0; cell < TOP_PARTS * TOP_BINS; cell++) reached += peaks[cells + cell] >= tried;
         if (reached >= TOP_CANDIDATES) rank |= bit, bar = tried;
     }
+    for (int cell = 0; cell < TOP_PARTS * TOP_BINS; cell++) top = fmax(top, peaks[cells + cell]);
     int count = 0;
     for (int cell = 0; cell < TOP_PARTS * TOP_BINS; cell++) {
-        top = fmax(top, peaks[cells + cell]);
         for (int line = 0; line < lines && peaks[cells + cell] >= bar; line++) {
             const int row = (cell / TOP_BINS * lines + line) * TOP_BINS + cell % TOP_BINS;
-            if (row >= rows || logits[output * stride + row] < bar || ++count >= TOP_SLOTS) continue;
+            if (row >= rows || logits[output * stride + row] < bar) continue;
+            if (logits[output * stride + row] == top) found[slots + TOP_BEST] = first_row + row;
+            if (++count >= TOP_SLOTS - 1) continue;
             found[slots + 2 * count] = first_row + row;
             found[slots + 2 * count + 1] = as_int(logits[output * stride + row]);
         }

@@ -35,7 +35,8 @@ KERNEL void top_select(GROUP_IDS global const float *logits, int stride, int row
         for (int i = start + cell % TOP_BINS; i < end; i += TOP_BINS) {
             if (logits[i] < bar) continue;
             int slot = 1 + take_ticket(&count);
-            if (slot < TOP_SLOTS) found[2 * slot] = first_row + i, found[2 * slot + 1] = as_int(logits[i]);
+            if (logits[i] == top) found[TOP_BEST] = first_row + i;
+            if (slot < TOP_SLOTS - 1) found[2 * slot] = first_row + i, found[2 * slot + 1] = as_int(logits[i]);
         }
     }
     sync();

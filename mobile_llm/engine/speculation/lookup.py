@@ -1,15 +1,13 @@
-"""Prompt lookup: guesses the next tokens from earlier text, and decides how many guesses are worth checking."""
+"""Prompt lookup: guesses the next tokens from earlier text."""
 
 import math
 import re
-from collections import deque
 from collections.abc import Callable, Collection
 from itertools import count
-from statistics import median
 
-from mobile_llm.kernels.config import FEW_TOKENS
+from mobile_llm.engine.generation import Generation
+from mobile_llm.engine.speculation.drafter import Draft, Drafter, Offer
 
-LONGEST_DRAFT = 7
 NGRAMS = (4, 2, 1)
 # How often a match of each length goes on for one more token, until the reply has shown otherwise. The length 0 stands
 # for a copy that is expected to go on after an edited word.
@@ -22,47 +20,27 @@ EDIT_TOKENS = 6  # the most that an edit may add or skip
 WORD_REST = re.compile(rb"[\w\xc3-\xdf]")  # a letter of an alphabet: those past ASCII take two bytes in UTF-8
 WORD_START = re.compile(rb" " + WORD_REST.pattern)
 LEAST_CHANCE = 0.2  # a guess that is less likely than this is not worth its logits' way to the host
-MARGIN = 1.1  # a draft must promise this gain
-EXTRA_TOKEN_COST = 0.15  # in steps, until measured
-AGEING_STEPS = 128  # one measurement of each cost is forgotten this often, so that a bad patch rules nothing out
 
 
-class Costs:
-    """The time of a step of each size, in steps of one token. Medians, since a phone is never quiet."""
+class PromptLookup(Drafter):
+    name = "prompt lookup"
 
     def __init__(self) -> None:
-        self._single: deque[float] = deque(maxlen=5)  # seconds
-        self._ratios: dict[int, deque[float]] = {size: deque(maxlen=5) for size in range(2, FEW_TOKENS + 1)}
-        self._extras = deque([EXTRA_TOKEN_COST] * 2, maxlen=5)  # the cost of a token past the first, at any size
-        self._steps = 0
-        self._estimate()
+        self._copying: dict[Generation, Copying] = {}
 
-    @property
-    def known(self) -> bool:
-        return bool(self._single)
+    def promise(self, reply: Generation, offer: Offer) -> float:
+        return self.draft(reply, offer).gain
 
-    def record(self, size: int, seconds: float) -> None:
-        self._steps += 1
-        if size == 1:
-            self._single.append(max(seconds, 1e-9))
-        elif self._single:
-            ratio = max(1.0, seconds / median(self._single))
-            self._ratios[size].append(ratio)
-            self._extras.append((ratio - 1) / (size - 1))
-            self._estimate()
-        if self._steps % AGEING_STEPS == 0:
-            self._extras.append(EXTRA_TOKEN_COST)
-            for ratios in filter(None, self._ratios.values()):
-                ratios.popleft()
-            self._estimate()
+    def draft(self, reply: Generation, offer: Offer) -> Draft:
+        if reply not in self._copying:
+            prompt = reply.tokens[: reply.prompt_tokens]
+            self._copying[reply] = Copying(prompt, reply.sampler.end_tokens, reply.spell)
+        guesses, chances = self._copying[reply].guess(reply.tokens, offer.most)
+        count, gain = offer.best(chances)
+        return Draft(guesses[:count], gain)
 
-    def _estimate(self) -> None:
-        """Kernels take tokens in tiles, so each size has its own cost. Until it is measured, a line stands in."""
-        extra = median(self._extras)
-        self.of = {1: 1.0} | {
-            size: median(ratios if len(ratios) > 2 else [*ratios, 1 + extra * (size - 1)])
-            for size, ratios in self._ratios.items()
-        }
+    def forget(self, reply: Generation) -> None:
+        self._copying.pop(reply, None)
 
 
 def _longer(length: int) -> int:
@@ -70,14 +48,12 @@ def _longer(length: int) -> int:
     return min(length + 1 if length else NGRAMS[0], LONGEST)
 
 
-class Drafter:
+class Copying:
     """Follows the place in the text that the reply seems to be copying. It learns from every token, drafted or not."""
 
-    def __init__(
-        self, prompt: list[int], costs: Costs, ends: Collection[int], spell: Callable[[int], bytes], *, replays: bool
-    ) -> None:
-        """The tokens of `ends` are never guessed. With `replays`, a wrong guess costs a second step."""
-        self._tokens, self._costs, self._ends, self._spell, self._replays = list(prompt), costs, ends, spell, replays
+    def __init__(self, prompt: list[int], ends: Collection[int], spell: Callable[[int], bytes]) -> None:
+        """The tokens of `ends` are never guessed."""
+        self._tokens, self._ends, self._spell = list(prompt), ends, spell
         self._index: dict[tuple[int, ...], int] = {}  # n-gram -> the position after its latest occurrence
         for n in NGRAMS:
             self._index.update(zip(zip(*(prompt[start:] for start in range(n)), strict=False), count(n)))
@@ -87,7 +63,7 @@ class Drafter:
         self._length = 0  # of the match that ends there
         self._edit_start = self._edit_tokens = 0  # where the copy broke off in its source, and the tokens since
 
-    def push(self, token: int) -> None:
+    def _push(self, token: int) -> None:
         tokens, source = self._tokens, self._source
         tokens.append(token)
         if source is not None:
@@ -106,31 +82,20 @@ class Drafter:
                 if self._source is None or self._length or length >= COPY:  # a stray word does not end an edit
                     self._source, self._length = found, length
 
-    def draft(self, most: int, beside: int = 0) -> list[int]:
-        """Up to `most` tokens: as many as give the most tokens a second, in a step that has `beside` others."""
-        if self._source is None or not self._costs.known:
-            return []
-        tokens, cost = self._tokens, self._costs.of
-        guesses: list[int] = []
-        length, chance, expected, best, best_rate = (
-            self._length,
-            1.0,
-            1.0 + beside,
-            0,
-            MARGIN * (1 + beside) / cost[1 + beside],
-        )
-        for position in range(self._source, self._source + min(most, LONGEST_DRAFT)):
+    def guess(self, text: list[int], most: int) -> tuple[list[int], list[float]]:
+        """Up to `most` tokens to follow the text, and each one's chance if those before it are right."""
+        tokens, guesses, chances = self._tokens, list[int](), list[float]()
+        for token in text[len(tokens) :]:
+            self._push(token)
+        length = self._length
+        for position in range(0) if self._source is None else range(self._source, self._source + most):
             guess = tokens[position] if position < len(tokens) else guesses[position - len(tokens)]
-            chance *= self._chance(length)
-            if chance < LEAST_CHANCE or guess in self._ends:
+            if math.prod(chances) * self._chance(length) < LEAST_CHANCE or guess in self._ends:
                 break
             guesses.append(guess)
-            length, expected = _longer(length), expected + chance
-            size = beside + len(guesses) + 1
-            rate = expected / (cost[size] + self._replays * (1 - chance) * cost[len(guesses)])
-            if rate > best_rate:
-                best, best_rate = len(guesses), rate
-        return guesses[:best]
+            chances.append(self._chance(length))
+            length = _longer(length)
+        return guesses, chances
 
     def _chance(self, length: int) -> float:
         return (1 + math.tanh((self._odds[length] + self._copying) / 2)) / 2
