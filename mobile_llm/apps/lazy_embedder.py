@@ -1,5 +1,6 @@
 """The embedding model that goes with a chat or a server. It is loaded when first needed."""
 
+import os
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -21,16 +22,22 @@ class LazyEmbedder:
         self._loaded: Embedder | None = None
         self._lock = threading.Lock()
 
-    def get(self) -> "Embedder | None":
+    def open(self, model: str | os.PathLike[str]) -> "Embedder":
+        """Any model under these settings, for the caller to close."""
         from mobile_llm.engine.embedder import Embedder
+
+        embedder = Embedder(model, **self._settings)
+        embedder.listeners.on_progress = None  # its callers show the progress of their whole jobs
+        return embedder
+
+    def get(self) -> "Embedder | None":
         from mobile_llm.weights import store
 
         with self._lock:
             if not self._loaded and self.model != NONE:
                 name = self.model or next((each.name for each in store.stored() if each.name == DEFAULT), None)
                 if name:
-                    self._loaded = Embedder(name, **self._settings)
-                    self._loaded.listeners.on_progress = None  # its callers show the progress of their whole jobs
+                    self._loaded = self.open(name)
             return self._loaded
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from mobile_llm.engine.options import RULES, SWITCH, Rule, check
+from mobile_llm.engine.options import COUNT, RULES, SWITCH, Rule, check, one_of
 from mobile_llm.errors import MobileLLMError
 
 if TYPE_CHECKING:
@@ -16,38 +16,72 @@ if TYPE_CHECKING:
 MAX_STOPS, MAX_STOP_LENGTH = 32, 1000
 # The options that the engine takes under the same name.
 SAMPLING = ["max_tokens", "stop", "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty"]
-SAMPLING += ["top_k", "min_p", "repeat_penalty", "repeat_last_n", "ignore_eos"]
-# What OpenAI, llama.cpp and transformers call them.
+SAMPLING += ["top_k", "min_p", "repeat_penalty", "repeat_last_n", "ignore_eos", "dynatemp_range"]
+# What other servers call them.
 SYNONYMS = {
-    "max_tokens": ["max_completion_tokens", "n_predict", "max_new_tokens"],
-    "repeat_penalty": ["repetition_penalty"],
+    "max_tokens": ["max_completion_tokens", "n_predict", "max_new_tokens", "max_output_tokens", "num_predict"],
+    "stop": ["stop_sequences"],
+    "repeat_penalty": ["repetition_penalty", "rep_pen"],
 }
 UNLIMITED = {"max_tokens": sys.maxsize, "top_k": 0, "repeat_last_n": sys.maxsize}  # what -1 means for each
-NOT_WITH_SCHEMA = ("stop", "ignore_eos", "think")
+NOT_WITH_SCHEMA = ("stop", "ignore_eos")
 # Parameters that we can honour only at the values that change nothing.
 NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
     "best_of": [1],
     "echo": [False],
     "suffix": [""],
-    "store": [False],
+    "store": [False, True],
     "modalities": [["text"]],
-    "service_tier": ["auto", "default"],
+    "service_tier": ["auto", "default", "flex", "priority", "standard_only"],
     "verbosity": ["medium"],
-    "cache_prompt": [True],
-    "prompt_cache_retention": ["in_memory"],
+    "cache_prompt": [True, False],
+    "prompt_cache_retention": ["in_memory", "in-memory", "24h"],
     "logprobs": [False],
     "top_logprobs": [0],
-    "typical_p": [1],
-    "mirostat": [0],
     "tool_choice": ["auto"],
     "parallel_tool_calls": [True],
     "drop_old_turns": [False],
-    "stream_options.include_obfuscation": [False],
+    "stream_options.include_obfuscation": [False, True],
+    "text.verbosity": ["medium"],
+    "background": [False],
+    "reasoning.exclude": [False],
+    "include_reasoning": [True],
+    "thinking.display": ["summarized"],
+    "reasoning_format": ["auto", "deepseek"],
+    "skip_special_tokens": [True, False],  # control tokens are never part of a reply's text
+    "add_bos_token": [True],
+    "do_sample": [True],
+    "penalize_newline": [True],
+    "shift": [False],
+    "context": [[]],
+    **{name: [""] for name in ("grammar", "grammar_string", "negative_prompt", "template")},
+    **{name: [False] for name in ("ban_eos_token", "early_stopping", "dynamic_temperature", "use_beam_search")},
+    **{name: [1] for name in ("typical_p", "typical", "tfs", "tfs_z", "num_beams", "length_penalty", "guidance_scale")},
+    **{name: [1] for name in ("encoder_repetition_penalty", "dynatemp_exponent")},
+    **{name: [0] for name in ("top_a", "mirostat", "mirostat_mode", "xtc_probability", "dry_multiplier", "n_probs")},
+    **{name: [0] for name in ("smoothing_factor", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "skew")},
+    **{name: [0] for name in ("no_repeat_ngram_size", "min_length", "min_tokens", "min_keep")},
+    **{name: [0, -1] for name in ("top_n_sigma", "nsigma")},
 }
+# No value of these changes a reply: labels, the settings of samplers that must be off, and how to load a model.
+INERT = {"user", "safety_identifier", "prompt_cache_key", "metadata", "cache_control", "timings_per_token"}
+INERT |= {"mirostat_tau", "mirostat_eta", "xtc_threshold", "smoothing_curve", "dry_base", "dry_allowed_length"}
+INERT |= {"dry_penalty_last_n", "dry_sequence_breakers", "reasoning.summary", "reasoning.generate_summary"}
+INERT |= {"num_ctx", "num_keep", "n_keep", "num_batch", "num_thread", "num_gpu", "main_gpu", "numa", "low_vram"}
+INERT |= {"use_mmap", "use_mlock", "f16_kv"}
 # Apps send these when they cannot be told another name. They never mean a GGUF file, unlike gpt-oss or gpt2.
-MODEL_ALIAS = re.compile(r"default|(?:chat)?gpt-\d.*|o\d(?:-.*)?", re.IGNORECASE)
-THINK_OF_EFFORT = {"none": False, "medium": True}  # a template has a switch, and no levels
+PLACEHOLDER = re.compile(
+    r"(?:chat)?gpt-\d.*|o\d(?:-.*)?|claude-.*|(?:(?:default|local|models?|auto|any|none|my|your|custom|loaded|current"
+    r"|mobile|llm|name|not|needed|unused|dummy|placeholder|test|openai|ollama|llama[._-]?cpp|lm-?studio)[ ./_-]?)+",
+    re.IGNORECASE,
+)
+# A template has a switch, and no levels.
+THINK_OF_EFFORT = dict.fromkeys(("none", "minimal"), False) | dict.fromkeys(
+    ("low", "medium", "high", "xhigh", "max"), True
+)
+EFFORT = one_of("auto", *THINK_OF_EFFORT)
+LIST = Rule("a list", lambda value: isinstance(value, list))
 TEXT = Rule("a string", lambda value: isinstance(value, str))
 OBJECT = Rule("an object", lambda value: isinstance(value, dict))
 ANYTHING = Rule("anything", lambda value: True)
@@ -86,6 +120,8 @@ class Parameters:
     def finish(self) -> None:
         for key, value in self.left.items():
             name = self.prefix + key[:80]
+            if name in INERT:
+                continue
             if name not in NEUTRAL:
                 raise ParameterError(name, f"{name} is not supported. Leave it out.", "unsupported_parameter")
             if value not in NEUTRAL[name]:
@@ -97,16 +133,25 @@ def model_names(model: "LLM | Embedder") -> list[str]:
     return [model.name, model.path.name, model.path.stem, str(model.path)]
 
 
+def is_placeholder(name: str) -> bool:
+    return len(name) <= 80 and PLACEHOLDER.fullmatch(name) is not None
+
+
 def check_model(asked: str | None, names: Collection[str]) -> None:
-    if asked and asked.lower() not in {name.lower() for name in names} and not MODEL_ALIAS.fullmatch(asked):
+    if asked and asked.lower() not in {name.lower() for name in names} and not is_placeholder(asked):
         message = f"mobile-llm runs {next(iter(names))!r}, not {asked[:80]!r}. Ask for that, or leave out model."
         raise UnknownModelError("model", message, "model_not_found")
 
 
 def read_sampling(given: Parameters) -> dict[str, Any]:
     """The engine's options, less those that are not given."""
-    if (stop := given.left.get("stop")) is not None and isinstance(stop, str | list):  # apps send "" for an empty field
-        given.left["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
+    for name in ("stop", *SYNONYMS["stop"]):
+        if isinstance(stop := given.left.get(name), str | list):  # apps send "" for an empty field
+            given.left[name] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
+    if (window := given.take("repetition_penalty_range", COUNT)) is not None:  # there, 0 is the whole context
+        given.left.setdefault("repeat_last_n", window or -1)
+    if given.left.get("logit_bias") == []:
+        del given.left["logit_bias"]
     options = {}
     for name in SAMPLING:
         values = []
@@ -129,31 +174,45 @@ def read_sampling(given: Parameters) -> dict[str, Any]:
     return options
 
 
-def read_thinking(given: Parameters) -> dict[str, bool]:
-    """The engine's `think`, if it is given."""
-    efforts = Rule('"none" or "medium": thinking is off or on', lambda value: value in list(THINK_OF_EFFORT))
-    template = given.within("chat_template_kwargs")
+def read_thinking(given: Parameters) -> dict[str, Any]:
+    """The engine's `think` and `thinking_budget`, if they are given in any server's spelling."""
+    template, reasoning, thinking = map(given.within, ("chat_template_kwargs", "reasoning", "thinking"))
+    think = given.take(
+        "think", Rule(f"true, false or {EFFORT.wanted}", lambda it: SWITCH.holds(it) or EFFORT.holds(it))
+    )
+    kind = thinking.take("type", one_of("enabled", "adaptive", "disabled"), required=bool(thinking.left))
     spellings = {
-        "think": given.take("think", SWITCH),
-        "reasoning_effort": THINK_OF_EFFORT.get(given.take("reasoning_effort", efforts)),
-        "enable_thinking": template.take("enable_thinking", SWITCH),
+        "think": THINK_OF_EFFORT.get(think) if isinstance(think, str) else think,
+        "reasoning_effort": THINK_OF_EFFORT.get(given.take("reasoning_effort", EFFORT)),
+        "enable_thinking": given.take("enable_thinking", SWITCH),
+        "chat_template_kwargs.enable_thinking": template.take("enable_thinking", SWITCH),
+        "chat_template_kwargs.thinking": template.take("thinking", SWITCH),
+        "reasoning.effort": THINK_OF_EFFORT.get(reasoning.take("effort", EFFORT)),
+        "reasoning.enabled": reasoning.take("enabled", SWITCH),
+        "thinking": kind and kind != "disabled",
     }
-    template.finish()
+    limits = given.take("thinking_budget", COUNT), thinking.take("budget_tokens", COUNT)
+    budgets = [each for each in (*limits, reasoning.take("max_tokens", COUNT) or None) if each is not None]
+    for each in (template, reasoning, thinking):
+        each.finish()
     wishes = {name: wish for name, wish in spellings.items() if wish is not None}
     if len(set(wishes.values())) > 1:
         raise ParameterError(next(iter(wishes)), f"{' and '.join(wishes)} disagree. Give one of them.")
-    return {"think": any(wishes.values())} if wishes else {}
+    options: dict[str, Any] = {"think": any(wishes.values())} if wishes else {}
+    return options | ({"thinking_budget": min(budgets)} if budgets else {})
 
 
-def read_response_format(given: Parameters) -> dict[str, Any] | None:
-    """The schema that it asks for."""
-    form = given.within("response_format")
+def read_response_format(
+    given: Parameters, name: str = "response_format", nested: bool = True
+) -> dict[str, Any] | None:
+    """The schema that it asks for. Unless it is `nested`, that stands beside the type."""
+    form = given.within(name)
     kinds = Rule("text, json_object or json_schema", lambda value: value in ("text", "json_object", "json_schema"))
     kind, schema = form.take("type", kinds, required=bool(form.left)), None
     if kind == "json_object":  # llama.cpp lets it carry a schema
         schema = form.take("schema", OBJECT) or {"type": "object"}
     if kind == "json_schema":
-        named = form.within("json_schema")
+        named = form.within("json_schema") if nested else form
         schema = named.take("schema", OBJECT, required=True)
         named.take("name", TEXT)
         named.take("description", TEXT)

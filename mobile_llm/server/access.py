@@ -5,10 +5,11 @@ import ipaddress
 import re
 import secrets
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mobile_llm.errors import MobileLLMError
@@ -27,6 +28,8 @@ HEADERS = [
     (b"referrer-policy", b"same-origin"),
     (b"cache-control", b"no-store"),
 ]
+CORS_HEADERS = [(b"vary", b"origin"), (b"access-control-expose-headers", b"retry-after")]
+NO_KEY_BEYOND_LOOPBACK = "--no-key works only on this device's own address. Leave out --host, or use a key."
 
 
 def checked_key(key: str, source: str) -> str:
@@ -55,38 +58,79 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-class Gate:
-    """Checks Host, Origin and the key before anything is read, and turns every failure into an answer."""
+def chosen_key(given: str | None) -> str:
+    return stored_key() if given is None else checked_key(given, "--api-key")
 
-    def __init__(self, app: ASGIApp, key: str, host: str, loopback: bool, open_paths: Collection[str]) -> None:
-        self.app, self.key, self.loopback, self.open_paths = app, key.encode(), loopback, open_paths
+
+def url_of(address: str, port: int) -> str:
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def preflight(headers: Headers) -> Response:
+    allowed = {"methods": "GET, POST, DELETE", "headers": headers.get("access-control-request-headers", "")}
+    allowed["private-network"] = "true"
+    answer = {f"access-control-allow-{name}": value for name, value in allowed.items()}
+    return Response(status_code=204, headers=answer | {"access-control-max-age": "600"})
+
+
+class Gate:
+    """Checks Host, Origin and the key before anything is read, and turns every failure into an answer.
+
+    The key lets any origin in, since no page can guess it. With no `key`, no other origin is let in.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        key: str | None,
+        host: str,
+        loopback: bool,
+        open_paths: Collection[str],
+        answer: Callable[[Failure, str], Response],
+    ) -> None:
+        if key is None and not loopback:
+            raise MobileLLMError(NO_KEY_BEYOND_LOOPBACK)
+        self.app, self.key, self.loopback, self.open_paths, self.answer = app, key, loopback, open_paths, answer
         self.names = {"localhost", host.lower()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *HEADERS]
+                message["headers"] = [*message["headers"], *added]
             await send(message)
 
+        added, headers = HEADERS, Headers(scope=scope)
         try:
-            self.check(scope["path"], Headers(scope=scope))
-            await self.app(scope, receive, send_with_headers)
+            app = self.app
+            if origin := self.foreign_origin(headers):
+                added = [*HEADERS, (b"access-control-allow-origin", origin.encode("latin-1")), *CORS_HEADERS]
+            if origin and scope["method"] == "OPTIONS":  # a browser never sends the key with its preflight
+                app = preflight(headers)
+            elif self.key and not self.has_key(headers, self.key) and (origin or scope["path"] not in self.open_paths):
+                message = "The key is missing or wrong. Send `Authorization: Bearer KEY`, as the server printed it."
+                raise Failure(401, message, "invalid_api_key")
+            await app(scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
-            await Failure.of(error).response()(scope, receive, send_with_headers)
+            await self.answer(Failure.of(error), scope["path"])(scope, receive, send_with_headers)
 
-    def check(self, path: str, headers: Headers) -> None:
+    def foreign_origin(self, headers: Headers) -> str | None:
         host = headers.get("host", "").lower()
         if not self.is_ours(host):
             raise Failure(403, "The Host header names another machine. Use the address that the server printed.")
-        if headers.get("origin", f"http://{host}").lower() != f"http://{host}":
-            raise Failure(403, "Pages from other origins may not use this server. Open its own page.")
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        has_key = scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self.key)
-        if not has_key and path not in self.open_paths:
-            message = "The key is missing or wrong. Send `Authorization: Bearer KEY`, as the server printed it."
-            raise Failure(401, message, "invalid_api_key")
+        origin = headers.get("origin", f"http://{host}")
+        if origin.lower() == f"http://{host}":
+            return None
+        if not self.key:
+            raise Failure(403, "With --no-key, pages from other origins may not use this server. Start it with a key.")
+        return origin
+
+    def has_key(self, headers: Headers, key: str) -> bool:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in sent)
 
     def is_ours(self, host: str) -> bool:
         """Any other name could be a web site's, made to point here. An address cannot be."""

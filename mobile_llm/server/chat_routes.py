@@ -7,8 +7,9 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,9 @@ from mobile_llm.images.picture import Picture
 from mobile_llm.runtime.runner import no_progress
 from mobile_llm.server import page_files
 from mobile_llm.server.body import read_object
-from mobile_llm.server.failures import Failure, invalid, json_response
+from mobile_llm.server.failures import Failure, check_device, invalid, json_response
 from mobile_llm.server.jobs import Jobs
+from mobile_llm.server.models import Models
 from mobile_llm.server.page_turn import PageTurn, chat_event
 
 SCRIPTS = ("chat.js", "api.js", "files.js", "markdown.js", "vendor/markdown-it.min.js")
@@ -48,19 +50,9 @@ EVENTS = "application/x-ndjson"
 
 
 class ChatRoutes:
-    def __init__(
-        self,
-        llm: LLM,
-        jobs: Jobs,
-        defaults: Mapping[str, Any],
-        check_device: Callable[[], Awaitable[None]],
-        library: Library,
-    ) -> None:
-        self.check_device, self.library = check_device, library
-        self.llm, self.jobs, self.system = llm, jobs, defaults.get("system")
+    def __init__(self, models: Models, jobs: Jobs, defaults: Mapping[str, Any], library: Library) -> None:
+        self.models, self.jobs, self.library, self.system = models, jobs, library, defaults.get("system")
         self.defaults = {name: value for name, value in defaults.items() if name != "system"}
-        # A model that was opened by its path is named after the file, and only the path finds it again.
-        self.model = os.path.abspath(llm.path) if llm.name == llm.path.stem else llm.name
         self.turns: dict[asyncio.Task[None], PageTurn] = {}  # those that are being written, or are not on disk yet
         self.changing = asyncio.Lock()
 
@@ -84,7 +76,7 @@ class ChatRoutes:
         if not offset.isdecimal() or len(offset) > 9:
             raise invalid("offset", "offset is not a count of chats. Send a whole number.")
         only_in_memory = [
-            chats.Summary(each.chat.id, time.time(), each.chat.title, self.model)
+            chats.Summary(each.chat.id, time.time(), each.chat.title, each.chat.model)
             for each in self.turns.values()
             if each.chat.revision is None and not each.released
         ]
@@ -99,35 +91,52 @@ class ChatRoutes:
         return Response(json.dumps(chat_event(chat.id, chat.messages)) + "\n", media_type=EVENTS)
 
     async def take_turn(self, request: Request) -> Response:
-        """Answers `question`, or with `retry` the last one again. Without an `id` it begins a chat."""
+        """Answers `question`, or with `retry` the last one again. Without an `id` it begins a chat.
+
+        `model` is a name from /v1/models.
+        """
         given = Parameters(await read_object(request, page_files.MAX_REQUEST_BYTES))
         chat_id, retry = given.take("id", TEXT), given.take("retry", SWITCH)
         question = None if retry else given.take("question", TEXT, required=True)
         files = [] if retry else given.take("files", page_files.FILES) or []
+        slot = await self.models.find(given.take("model", TEXT))
         given.finish()
-        await self.check_device()
+        llm = await self.models.acquire(slot)
+        try:
+            await check_device(llm.governor)
+            page_turn = await self.start_turn(llm, chat_id, question, files)
+        except BaseException:
+            self.models.release(slot)
+            raise
+        task = asyncio.create_task(page_turn.run(partial(self.models.release, slot)))
+        self.turns[task] = page_turn
+        task.add_done_callback(self.turns.pop)
+        return streamed(page_turn, request)
+
+    async def start_turn(
+        self, llm: LLM, chat_id: str | None, question: str | None, files: list[dict[str, str]]
+    ) -> PageTurn:
+        """With no `question`, the last one is asked again."""
+        retry = question is None
         async with self.changing:
             earlier = self.turn_of(chat_id)
             if earlier and earlier.writing:
                 raise Failure(409, "A reply is being written in this chat. Wait for it, or stop it.")
-            chat = earlier.chat if earlier else await load(chat_id) if chat_id else self.new_chat()
+            chat = earlier.chat if earlier else await load(chat_id) if chat_id else self.new_chat(llm)
             question = question_to_retry(chat) if question is None else question
             # A refusal comes before anything is stored, and the page still has the question as its draft.
-            page_turn = PageTurn(chat, *await asyncio.to_thread(self.begin, chat, question, files, bool(retry)))
+            page_turn = PageTurn(chat, *await asyncio.to_thread(self.begin, llm, chat, question, files, retry))
             self.jobs.submit(page_turn.job)
             if earlier:
                 await asyncio.to_thread(earlier.release)
-            chat.model = self.model
-            if self.llm.context > stored_context(chat):  # or the terminal might not fit what was said here
-                chat.settings["context"] = self.llm.context
+            chat.model = stored_name(llm)
+            if llm.context > stored_context(chat):  # or the terminal might not fit what was said here
+                chat.settings["context"] = llm.context
             await asyncio.to_thread(page_turn.save)
-            task = asyncio.create_task(page_turn.run())
-            self.turns[task] = page_turn
-            task.add_done_callback(self.turns.pop)
-        return streamed(page_turn, request)
+        return page_turn
 
     def begin(
-        self, chat: chats.Chat, question: str, files: list[dict[str, str]], retry: bool
+        self, llm: LLM, chat: chats.Chat, question: str, files: list[dict[str, str]], retry: bool
     ) -> tuple[Turn, Reply, list[str]]:
         """The turn, its reply, and what the user should know of its documents."""
         options = self.defaults | {
@@ -138,13 +147,13 @@ class ChatRoutes:
         attachments = Attachments(Problems(notes.append))
         with page_files.uploaded(files, kept) as paths:
             attachments.add_all(paths)
-            text, searched = attachments.compose(self.llm, question, system, limit)
+            text, searched = attachments.compose(llm, question, system, limit)
             names = chat_pictures.store(attachments.pictures)
             turn = Turn(chat.messages, text, replace=retry, pictures=names)
             roots = [*consultation.searched_in(chat), *searched]
             reading = consultation.consult(
                 self.library,
-                self.llm,
+                llm,
                 turn.prompt,
                 roots,
                 attachments.problems,
@@ -153,7 +162,7 @@ class ChatRoutes:
                 max_tokens=limit,
             )
             try:
-                reply = self.llm.chat(chat_pictures.shown(reading.messages), **options)
+                reply = llm.chat(chat_pictures.shown(reading.messages), **options)
             except MobileLLMError:
                 chat_pictures.remove_unlisted(names, chats.folder())
                 raise
@@ -162,16 +171,16 @@ class ChatRoutes:
         turn.sources = reading.sources
         return turn, reply, [page_files.by_name(note, [*paths, *roots]) for note in [*notes, reading.note] if note]
 
-    def new_chat(self) -> chats.Chat:
+    def new_chat(self, llm: LLM) -> chats.Chat:
         settings = dict(self.defaults)
-        if self.llm.context != DEFAULT_CONTEXT:
-            settings["context"] = self.llm.context
-        if self.llm.kv != "f16":
-            settings["kv"] = self.llm.kv
-        if self.llm.vision.mmproj:
-            settings["mmproj"] = os.path.abspath(self.llm.vision.mmproj)
+        if llm.context != DEFAULT_CONTEXT:
+            settings["context"] = llm.context
+        if llm.kv != "f16":
+            settings["kv"] = llm.kv
+        if llm.vision.mmproj:
+            settings["mmproj"] = os.path.abspath(llm.vision.mmproj)
         messages = [{"role": "system", "content": self.system}] if self.system else []
-        return chats.Chat(self.model, messages, settings=settings)
+        return chats.Chat(stored_name(llm), messages, settings=settings)
 
     async def stop_reply(self, request: Request) -> Response:
         if turn := self.turn_of(request.path_params["id"]):
@@ -183,7 +192,13 @@ class ChatRoutes:
             if turn := self.turn_of(request.path_params["id"]):
                 await asyncio.to_thread(turn.release)
             await asyncio.to_thread(chats.delete, request.path_params["id"])
+        await self.models.forget_prompts()
         return json_response({})
+
+
+def stored_name(llm: LLM) -> str:
+    """A model that was opened by its path is named after the file, and only the path finds it again."""
+    return os.path.abspath(llm.path) if llm.name == llm.path.stem else llm.name
 
 
 def stored_context(chat: chats.Chat) -> int:

@@ -1,5 +1,6 @@
-"""Errors in OpenAI's shape."""
+"""Errors with their status, in OpenAI's shape unless a protocol has its own."""
 
+import asyncio
 import json
 import logging
 import traceback
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from mobile_llm.apps.parameters import ParameterError, UnknownModelError
 from mobile_llm.engine.turns import PromptTooLongError
 from mobile_llm.errors import DeviceError, MobileLLMError
+from mobile_llm.power.governor import Governor
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -48,10 +50,10 @@ class Failure(MobileLLMError):
         kind = TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        response = json_response(self.body(), self.status)
-        response.headers.update(self.headers)
-        return response
+
+async def check_device(governor: Governor) -> None:
+    if refusal := await asyncio.to_thread(governor.refusal):
+        raise Failure(503, refusal.reason, "device_unavailable", retry_after=refusal.retry_after)
 
 
 def invalid(param: str, message: str) -> Failure:

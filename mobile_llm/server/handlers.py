@@ -19,7 +19,7 @@ def complete(llm: LLM, request: CompletionRequest, job: Job) -> str:
     if tools.required or (tools.offered and request.schema is not None):
         return under_schema(llm, request, job, tools.any_call_schema(None if tools.required else request.schema))
     if request.messages is None:
-        reply = llm.generate(request.prompt, **request.options)
+        reply = llm.generate(request.prompt, schema=request.schema, **request.options)
     else:
         reply = llm.chat(request.messages, tools=tools.offered or None, schema=request.schema, **request.options)
     held: list[ToolCall] = []  # where a tool is strict, calls wait until all have been checked
@@ -36,7 +36,7 @@ def complete(llm: LLM, request: CompletionRequest, job: Job) -> str:
         options = {name: value for name, value in request.options.items() if name not in NOT_WITH_SCHEMA}
         if "max_tokens" in options:  # it bounds both tries together
             options["max_tokens"] -= reply.generated_tokens
-        again = replace(request, options=options)
+        again = replace(request, options=options | {"think": False})  # it has thought already
         return under_schema(llm, again, job, tools.same_calls_schema(held))
     if held:
         job.emit(Piece(NO_TOKEN, tool_calls=held))

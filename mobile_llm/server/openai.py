@@ -4,55 +4,40 @@ import json
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from mobile_llm.apps.parameters import TEXT, Parameters, check_model, read_response_format, read_sampling, read_thinking
+from mobile_llm.apps.parameters import Parameters, read_response_format, read_thinking
 from mobile_llm.engine.batching import MOST_SEQUENCES
 from mobile_llm.engine.llm import LLM
 from mobile_llm.engine.options import RULES, SWITCH, Rule, whole
 from mobile_llm.engine.reply import Piece
-from mobile_llm.errors import MobileLLMError
 from mobile_llm.server.failures import Failure, invalid
 from mobile_llm.server.jobs import Job
-from mobile_llm.server.protocol import CompletionRequest, Endpoint, Format, Json
-from mobile_llm.server.tools import Tools, enforceable
-from mobile_llm.text.messages import clean_messages
+from mobile_llm.server.protocol import CompletionRequest, Endpoint, Format, Json, read_common, read_logprobs
+from mobile_llm.server.tools import Tools
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-LABELS = ("user", "safety_identifier", "prompt_cache_key", "metadata")  # they ask for nothing
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def read_chat(body: Json, names: Collection[str]) -> CompletionRequest:
+def read_chat(body: Json) -> CompletionRequest:
     given = Parameters(body)
-    request = read_common(given, names)
-    messages = given.take("messages", required=True)
-    try:
-        clean_messages(messages)
-    except MobileLLMError as error:
-        raise invalid("messages", str(error)) from None
+    request = read_either(given)
+    request.set_messages(messages := given.take("messages", required=True))
     for message in messages:
         for key in ("audio", "function_call"):
             if message.get(key) is not None:
                 raise invalid("messages", f"A message's {key} is not supported. Send text and tool_calls.")
-    request.messages = messages
-
-    alternatives = given.take("top_logprobs", RULES["logprobs"])
-    if given.take("logprobs", SWITCH):
-        request.options["logprobs"] = alternatives or 0
-    elif alternatives:
-        raise invalid("top_logprobs", "top_logprobs needs logprobs. Set logprobs to true.")
-    request.options |= read_thinking(given) | {"drop_old_turns": bool(given.take("drop_old_turns", SWITCH))}
-    if (schema := read_response_format(given)) is not None:
-        request.schema = enforceable(schema, "response_format")
+    request.options |= read_logprobs(given) | read_thinking(given)
+    request.options["drop_old_turns"] = bool(given.take("drop_old_turns", SWITCH))
+    request.set_schema(read_response_format(given), "response_format")
     request.tools = Tools(given.take("tools"), given.take("tool_choice"), given.take("parallel_tool_calls", SWITCH))
     given.finish()
     return request
 
 
-def read_completion(body: Json, names: Collection[str]) -> CompletionRequest:
+def read_completion(body: Json) -> CompletionRequest:
     given = Parameters(body)
-    request = read_common(given, names)
+    request = read_either(given)
     prompt = given.take("prompt", Rule("text or ids", lambda value: isinstance(value, str | list)), required=True)
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         if len(prompt) > 1:
@@ -65,11 +50,8 @@ def read_completion(body: Json, names: Collection[str]) -> CompletionRequest:
     return request
 
 
-def read_common(given: Parameters, names: Collection[str]) -> CompletionRequest:
-    check_model(given.take("model", TEXT), names)
-    for label in LABELS:
-        given.take(label)
-    request = CompletionRequest(read_sampling(given), bool(given.take("stream", SWITCH)))
+def read_either(given: Parameters) -> CompletionRequest:
+    request = read_common(given)
     request.choices = given.take("n", Rule(f"a whole number from 1 to {MOST_SEQUENCES}", whole(1, MOST_SEQUENCES))) or 1
     streaming = given.within("stream_options")
     request.include_usage = bool(streaming.take("include_usage", SWITCH))
@@ -110,8 +92,7 @@ class OpenAIFormat(Format):
         choices = []
         for index, job in list(self.unfinished.items()):
             finished = job.done and not job.failure  # read before the pieces, since its thread may still add some
-            shown = (p for p in job.take() if p.text or p.thinking or p.tool_calls or self.is_scored(p))
-            choices += [self.choice(index, [piece], True) for piece in shown]
+            choices += [self.choice(index, [piece], True) for piece in job.take() if self.shows(piece)]
             if finished:
                 choices.append(self.choice(index, [], True, self.unfinished.pop(index).finish_reason))
         return events(self.chunk([choice]) for choice in choices)
@@ -130,28 +111,14 @@ class OpenAIFormat(Format):
         return {"index": index, **self.content(pieces, streamed), "logprobs": logprobs, "finish_reason": finish_reason}
 
     def usage(self) -> Json:
-        first = self.jobs[0].replies[0]
-        generated = sum(reply.generated_tokens for job in self.jobs for reply in job.replies)
+        first, generated = self.first_reply, self.generated_tokens
         usage = {
             "prompt_tokens": first.prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": first.prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
         }
-        return {"usage": usage} | ({"dropped_messages": first.dropped_messages} if first.dropped_messages else {})
-
-    def is_scored(self, piece: Piece) -> bool:
-        return piece.logprob is not None and piece.token not in self.llm.tokenizer.end_tokens
-
-    def scored(self, token: int, logprob: float | None) -> Json:
-        assert logprob is not None
-        tokenizer = self.llm.tokenizer
-        data = (tokenizer.piece(token) or tokenizer.decode([token]).encode()) if token < len(tokenizer) else b""
-        text = data.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
-
-    def alternatives(self, piece: Piece) -> list[Json]:
-        return [self.scored(*alternative) for alternative in piece.top_logprobs or ()]
+        return {"usage": usage} | self.dropped()
 
 
 class ChatFormat(OpenAIFormat):
@@ -174,11 +141,7 @@ class ChatFormat(OpenAIFormat):
         return {"message": {"role": "assistant", "content": None if calls else "", "refusal": None} | present}
 
     def logprobs(self, index: int, pieces: Sequence[Piece]) -> Json:
-        entries = [
-            self.scored(piece.token, piece.logprob) | {"top_logprobs": self.alternatives(piece)}
-            for piece in filter(self.is_scored, pieces)
-        ]
-        return {"content": entries, "refusal": None}
+        return {"content": self.token_logprobs(pieces), "refusal": None}
 
 
 class CompletionFormat(OpenAIFormat):

@@ -58,10 +58,13 @@ class PageTurn:
         with self.saving:
             self.released = True
 
-    async def run(self) -> None:
+    async def run(self, release_model: Callable[[], None]) -> None:
         """Follow the reply to its end, and go on until the chat is on disk."""
         try:
-            await self.follow_reply()
+            try:
+                await self.follow_reply()
+            finally:
+                release_model()
             await asyncio.to_thread(self.save)
             self.writing = False
             while self.unsaved and not self.released:

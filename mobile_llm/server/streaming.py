@@ -46,9 +46,10 @@ class CompletionResponse(Response):
         if streamed and self.has_begun():
             with contextlib.suppress(TimeoutError):
                 await self.stream(send)
+        elif self.failure:
+            raise self.failure
         else:
-            response = self.failure.response() if self.failure else json_response(self.form.whole())
-            await response(scope, receive, send)
+            await json_response(self.form.whole())(scope, receive, send)
 
     async def stream(self, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:

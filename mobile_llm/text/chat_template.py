@@ -93,8 +93,7 @@ class ChatTemplate:
 
     @property
     def can_think(self) -> bool:
-        """Whether the template has a switch or a marker for thinking."""
-        return any(word in str(self._plain_source) for word in (*THINKING, "thinking"))
+        return has_thinking(str(self._plain_source))
 
     def _pictures(self, parts: list[PicturePart]) -> tuple[str, list[list[str | list[int]]]]:
         if parts and not self._spell_pictures:
@@ -129,6 +128,11 @@ class ChatTemplate:
 
             self._compiled[source] = TemplateCapabilities(source, self._tokenizer), Escaper(self._tokenizer, source)
         return self._compiled[source]
+
+
+def has_thinking(source: str) -> bool:
+    """Whether a template has a switch or a marker for thinking."""
+    return any(word in source for word in (*THINKING, "thinking"))
 
 
 def _with_spellings(text: str, marker: str, pictures: list[list[str | list[int]]]) -> str:

@@ -168,7 +168,10 @@ def test_thinking_is_switched():
         served.chat(reasoning_effort="none")
         served.chat(reasoning_effort="medium")
         served.post(chat_template_kwargs={"enable_thinking": False})
-        assert served.llm.prompts == ["Hi", "Hi False", "Hi True", "Hi False"]
+        for effort in ("minimal", "low", "high"):
+            served.chat(reasoning_effort=effort)
+        served.post(enable_thinking=True)
+        assert served.llm.prompts == ["Hi", "Hi False", "Hi True", "Hi False", "Hi False", *["Hi True"] * 3]
 
 
 def test_logprobs_spell_the_reply(says):
@@ -208,7 +211,7 @@ def test_models(shared):
             shared.client.chat.completions.create(model=other, messages=HI)
 
 
-@pytest.mark.parametrize("name", ["gpt-3.5-turbo", "gpt-4o", "o3-mini", "default"])
+@pytest.mark.parametrize("name", ["gpt-3.5-turbo", "gpt-4o", "o3-mini", "default", "local-model", "claude-opus-4"])
 def test_a_name_that_apps_hard_code_is_answered_under_the_true_one(says, name):
     completion = says("Hello.").client.chat.completions.create(model=name, messages=HI)
     assert (completion.model, completion.choices[0].message.content) == ("scripted", "Hello.")
@@ -333,10 +336,12 @@ def test_json_object(says):
         ({"stream": "yes"}, "stream"),
         ({"stop": ["a"] * 33}, "stop"),
         ({"stop": "a" * 1001}, "stop"),
+        ({"top_a": 0.5}, "top_a can only be 0"),
+        ({"keep_alive": "soon"}, "keep_alive"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"logit_bias": {"999999": 1}, "stream": True}, "logit_bias"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"stream_options": {"other": True}}, "stream_options.other"),
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),

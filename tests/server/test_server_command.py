@@ -53,7 +53,8 @@ def test_settings_and_flags_are_the_defaults_of_requests(command, monkeypatch):
     servers = []
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(hosting.Server, "serve_until_stopped", lambda server: None)
-    monkeypatch.setattr(hosting, "App", lambda llm, jobs, defaults: servers.append(defaults))
+    monkeypatch.setattr(hosting, "App", lambda models, jobs, defaults, library: servers.append(defaults))
+    write_model(Path("model.gguf"))
     assert command("serve", "--port=0", "--seed=2").status == 0
     assert servers == [{"temperature": 0, "seed": 2, "stop": (), "think": False}]
     assert "stop cannot be" in command("serve", "--port=0", "--stop=").err

@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from support.serving import KEY, scripted
+from support.scripted import scripted_llm
+from support.serving import KEY, scripted, serving
 from support.stand_in_sensors import Scripted, eventually
 
 from mobile_llm.engine.batching import MOST_SEQUENCES
@@ -56,9 +57,8 @@ def test_the_page_is_open_holds_no_key_and_has_a_strict_policy(served):
         ({"Host": "localhost.site.invalid"}, 403),
         ({"Host": "127.0.0.1@site.invalid"}, 403),
         ({"Host": "192.0.2.1"}, 403),
-        ({"Origin": "http://site.invalid"}, 403),
-        ({"Origin": "null"}, 403),
-        ({"Host": "localhost:9", "Origin": "http://localhost:10"}, 403),
+        ({"Host": "site.invalid", "Origin": "http://site.invalid"}, 403),
+        ({"Host": "site.invalid", "Origin": "capacitor://localhost"}, 403),
     ],
 )
 def test_host_and_origin_headers(served, headers, status):
@@ -68,8 +68,49 @@ def test_host_and_origin_headers(served, headers, status):
         assert "access-control-allow-origin" not in response.headers
 
 
+ORIGINS = ["capacitor://localhost", "app://obsidian.md", "moz-extension://1234", "https://site.invalid", "null"]
+PREFLIGHT = {"Authorization": None, "Access-Control-Request-Method": "POST"}
+
+
+@pytest.mark.parametrize("origin", ORIGINS)
+def test_the_key_lets_any_origin_in(served, origin):
+    asked = PREFLIGHT | {"Origin": origin, "Access-Control-Request-Headers": "authorization, x-api-key"}
+    preflight = served.request("OPTIONS", "/v1/chat/completions", asked)
+    assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (204, origin)
+    assert preflight.headers["access-control-allow-headers"] == "authorization, x-api-key"
+    for headers in ({}, {"Authorization": None, "x-api-key": KEY}):
+        response = served.request("GET", "/v1/models", {"Origin": origin} | headers)
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin)
+    for path in ("/", "/v1/models", "/chats"):
+        assert served.request("GET", path, {"Origin": origin, "Authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_without_a_key_apps_are_let_in_and_pages_are_not_and_there_are_no_chats():
+    with serving(scripted_llm("Hello."), key=None) as served:
+        assert served.chat().choices[0].message.content == "Hello."  # apps that must send some key
+        assert served.request("GET", "/api/tags", {"Authorization": None}).status_code == 200
+        assert served.request("GET", "/api/tags", {"Host": "site.invalid"}).status_code == 403
+        for method in ("GET", "OPTIONS"):
+            response = served.request(method, "/api/tags", PREFLIGHT | {"Origin": "http://localhost:9"})
+            assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
+        for method, path in (("GET", "/chats"), ("POST", "/chats"), ("GET", "/chats/a"), ("GET", "/chat.js")):
+            assert served.request(method, path).status_code == 404
+    with pytest.raises(MobileLLMError, match="--no-key"):
+        access.Gate(None, None, "phone.invalid", loopback=False, open_paths=(), answer=None)
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\nGET /"])
+def test_a_connection_that_brings_no_request_is_closed(served, monkeypatch, sent):
+    monkeypatch.setattr(body, "PATIENCE_SECONDS", 0.1)
+    with socket.create_connection(served.address, timeout=4) as connection:
+        connection.sendall(sent)
+        while connection.recv(1 << 16):
+            pass
+        assert connection.recv(1) == b""
+
+
 def test_beyond_loopback_addresses_are_ours_and_other_names_are_not():
-    gate = access.Gate(None, KEY, "phone.invalid", loopback=False, open_paths=())
+    gate = access.Gate(None, KEY, "phone.invalid", loopback=False, open_paths=(), answer=None)
     assert [gate.is_ours(host) for host in ("192.0.2.1:80", "phone.invalid", "site.invalid")] == [True, True, False]
 
 
@@ -125,9 +166,7 @@ def test_a_body_that_never_ends_times_out(served, monkeypatch):
         assert connection.recv(12) == b"HTTP/1.1 408"
 
 
-@pytest.mark.parametrize(
-    ("method", "path", "status"), [("GET", "/v1/embeddings", 404), ("GET", "/v1/completions", 405)]
-)
+@pytest.mark.parametrize(("method", "path", "status"), [("GET", "/v1/other", 404), ("GET", "/v1/completions", 405)])
 def test_wrong_routes_answer_in_the_same_shape(served, method, path, status):
     response = served.request(method, path)
     assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")

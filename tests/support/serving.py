@@ -10,6 +10,7 @@ import requests
 from support.scripted import scripted_llm
 
 from mobile_llm.server.hosting import Server, listen
+from mobile_llm.server.models import Models
 
 KEY = "test+key/&#"
 HI = [{"role": "user", "content": "Hi"}]
@@ -44,9 +45,13 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(llm, **defaults):
-    with llm, listen("127.0.0.1", 0) as listener:
-        server = Server(llm, listener, KEY, "127.0.0.1", **defaults)
+def serving(llm, embedder=None, key=KEY, open_llm=None, idle_seconds=3600, **defaults):
+    """`llm` may be None, and `open_llm` loads the stored models."""
+    models = Models(open_llm, embedder, idle_seconds)
+    with contextlib.closing(models), listen("127.0.0.1", 0) as listener:
+        for model in filter(None, (llm, embedder and embedder.model and embedder.open(embedder.model))):
+            models.add(model)
+        server = Server(models, listener, key, "127.0.0.1", **defaults)
         served = Served(llm, server)
         thread = threading.Thread(target=server.serve_until_stopped)
         thread.start()

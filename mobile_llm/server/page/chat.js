@@ -60,12 +60,12 @@ async function showHealth() {
   poll = setTimeout(() => showHealth().catch(() => {}), chat.writing ? BUSY_POLL_MS : IDLE_POLL_MS);
   const health = await call("GET", "health");
   const parts = [
-    health.paused ? "paused to cool" : health.device.name,
+    health.paused ? "paused to cool" : health.device?.name ?? "not loaded",
     health.tokens_per_second !== null && `${health.tokens_per_second.toFixed(1)} tok/s`,
     health.temperature !== null && `${health.temperature.toFixed(0)}°C`,
     health.battery !== null && `${health.battery.toFixed(0)}%${health.plugged ? " charging" : ""}`,
   ].filter(Boolean);
-  $("model").textContent = document.title = health.model;
+  $("model").textContent = document.title = health.model ?? "No model";
   $("status").replaceChildren(...parts.map((part) => element("span", {}, [part])));
 }
 

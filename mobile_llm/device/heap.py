@@ -1,0 +1,17 @@
+"""Gives freed memory back to the system, which the C library would otherwise keep for later."""
+
+import ctypes
+import gc
+
+from mobile_llm.device.android import on_android
+
+M_PURGE = -101  # Bionic's
+
+
+def trim() -> None:
+    gc.collect()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+    elif on_android() and hasattr(libc, "mallopt"):
+        libc.mallopt(M_PURGE, 0)
