@@ -113,6 +113,8 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
         read = {"weights": speed.weight_bytes(graph), "state": speed.state_bytes(graph, kv, workload)}
         report = bench_report.describe_model(file) | setup | vars(workload) | {"kv": kv, "token_bytes": read}
 
+        report["drafts"], drafting = None, bench.llm.scheduler.speculator.model is not None
+
         def make_room() -> None:
             """llama.cpp maps the file and may repack it too, and its buffers are about as large again."""
             if ram.available_bytes() < 3 * sum(read.values()) + (2 << 30):
@@ -138,5 +140,6 @@ def measure(model: str, workload: "Workload", flags: dict[str, Any]) -> dict[str
                 make_room()
                 theirs.append(peer.speeds())
         report |= speed.figures(rounds, workload, sum(read.values()))
-        report["drafts"] = drafts.measure(bench.llm, workload.tokens, flags["repeat"], terminal.progress)
+        if drafting:
+            report["drafts"] = drafts.measure(bench.llm, workload.tokens, flags["repeat"], terminal.progress)
         return report | ({"llama_bench": peer.figures(theirs, report)} if peer else {})
