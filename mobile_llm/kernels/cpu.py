@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Type
 
 from mobile_llm.kernels import abi, widening
 from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig
-from mobile_llm.kernels.source import CL, Constants, Kernel, defines, iq4_table, read, renamed
+from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
 from mobile_llm.weights.quants.layout import Layout
 
 ENTRY = 48  # longs for each launch in the walker's table
@@ -42,7 +42,6 @@ class CPUConfig(KernelConfig):
         parts = [
             defines(abi.MACROS | widening.MACROS),
             defines(constants),
-            iq4_table(),
             *(read(CL / file) for file in files),
         ]
         cases = []

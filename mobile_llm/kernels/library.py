@@ -10,6 +10,7 @@ from mobile_llm.kernels import templates
 from mobile_llm.kernels.config import KernelConfig
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import CL, Kernel, defines, read
+from mobile_llm.kernels.unpack import Unpacker
 from mobile_llm.weights.quants.layout import Layout
 
 
@@ -56,6 +57,7 @@ def unpacker(config: KernelConfig, layout: Layout, cols: int | str) -> str:
         constants |= {"LOW_BITS": low_bits, "LOWEST_BIT": lowest_bit, "HIGH_BITS": high[0][0] if high else 0}
         constants |= {"SIGNED": quant.signed, "LOOKUP": quant.lookup, "HAS_MINIMUM": quant.m is not None}
         constants |= {"SLOT_BITS": quant.slot_bits, "FIRST_SLOT": layout.first_slot, "SUB_ZERO": quant.sub_zero}
+        constants |= {"UNIT": f"{quant.unit}f", "TABLE": ", ".join(Unpacker(layout, True).table) if quant.lookup else 0}
     else:
         constants |= {"FLOAT_BITS": 32 * layout.words // layout.step, "BRAIN_FLOAT": layout.type == Type.BF16}
     return defines(constants) + read(CL / "unpack.cl")

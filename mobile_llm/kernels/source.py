@@ -6,10 +6,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from mobile_llm.weights.quants.types import IQ4_VALUES
-
 CL = Path(__file__).parent / "cl"
 Constants = Mapping[str, int | str]
 
@@ -51,9 +47,3 @@ def renamed(text: str, suffix: str) -> str:
     """The text with a suffix on every macro and function that it defines, so that a program can hold it twice."""
     own = set(DEFINITION.findall(text))
     return "".join([part + suffix if part in own else part for part in NAME.split(text)])
-
-
-def iq4_table() -> str:
-    """IQ4's 16 values as 4 words, with 128 added where the dot product wants unsigned quants."""
-    words = np.array(IQ4_VALUES, np.int8).view("<u4")
-    return defines({f"TABLE_{i}": f"({word:#x}u ^ (SIGNED_DOT ? 0u : 0x80808080u))" for i, word in enumerate(words)})

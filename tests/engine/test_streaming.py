@@ -43,6 +43,7 @@ def test_the_bits_are_the_same_with_any_number_of_slots(path, model):
         assert traffic.bytes_read == traffic.misses * 3 * 32 * 64 * 18 // 32
 
 
+@pytest.mark.slow
 def test_without_direct_reads(model, monkeypatch):
     graph = models.load(GGUFFile(model)).graph
     monkeypatch.setattr(OpenFile, "direct", None)
@@ -67,6 +68,13 @@ def test_memory_bounds_the_weights_and_leaves_the_text_alone(model):
         weights = [buffer for buffer in part.executable.program.buffers if buffer.role == "weights"]
         assert 0.8 * MEMORY * 1e6 < sum(buffer.nbytes for buffer in weights) <= 1.2 * MEMORY * 1e6  # rows are padded
     assert len(notices) == 1 and "of each layer's 6 experts fit in memory" in notices[0]
+
+
+@pytest.mark.slow
+def test_a_first_start_passes_the_self_check(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with LLM(model, device="cpu", memory=MEMORY) as llm:
+        assert (llm.info.backend, llm.info.reason) == ("native", "asked for")
 
 
 def test_experts_stream_unasked_when_the_ram_is_short(model, monkeypatch):

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 TYPES = [
     "BF16",
     "Q1_0",
+    "Q2_0",
     "Q4_1",
     "Q5_0",
     "Q5_1",

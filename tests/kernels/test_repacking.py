@@ -15,15 +15,22 @@ from mobile_llm.weights.quants.types import FLOATS, Q2_0, QUANTS
 
 ALL_TYPES = [*FLOATS, *QUANTS]
 each_type = pytest.mark.parametrize("type", ALL_TYPES, ids=lambda type: type.name)
+RECODED = (
+    {"MXFP4": 4.5} | dict.fromkeys(["IQ2_XXS", "IQ3_XXS", "IQ3_S"], 4.25) | dict.fromkeys(["IQ2_XS", "IQ2_S"], 4.5)
+)
+each_type_as_stored = pytest.mark.parametrize(
+    "type", [type for type in ALL_TYPES if type.name not in RECODED], ids=lambda type: type.name
+)
 
 
 def test_the_tuned_types():
-    names = "F32 F16 BF16 Q1_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
+    names = "F32 F16 BF16 Q1_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+    names += " IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"
     assert all(layout_of(Type[name]).type == Type[name] for name in names.split())
-    assert is_supported(Type.IQ2_XXS) and not is_supported(Type.I32)
+    assert is_supported(Type.IQ1_S) and not is_supported(Type.I32)
 
 
-@each_type
+@each_type_as_stored
 def test_each_bit_of_a_row_has_a_place_of_its_own(type):
     """Row i has only bit i set, and must differ from a row of zeros in one bit that no other row does."""
     weights, size = gguf.GGML_QUANT_SIZES[type]
@@ -36,12 +43,17 @@ def test_each_bit_of_a_row_has_a_place_of_its_own(type):
     assert changed.sum(axis=0).max() == 1
 
 
-@each_type
+@each_type_as_stored
 @pytest.mark.parametrize("cols", [288, 576, 864, 896, 1152, 2048, 11008])
 def test_a_tensor_grows_by_at_most_5_percent(type, cols):
     unit = gguf.GGML_QUANT_SIZES[type][0]
     raw = random_rows(type, 64, -(-cols // unit) * unit, np.random.default_rng(0))
     assert raw.nbytes <= layout_of(type).pack(raw, 32).nbytes <= 1.05 * raw.nbytes
+
+
+@pytest.mark.parametrize(("name", "bits"), RECODED.items())
+def test_the_bits_a_weight_of_the_types_that_are_recoded(name, bits):
+    assert layout_of(Type[name]).row_bytes(2048) * 8 / 2048 == bits
 
 
 @each_type

@@ -22,6 +22,7 @@ from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
 
 TYPES = [*FLOATS, *QUANTS]
+SLOW = {"Q2_0", "MXFP4", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_S"}
 ROWS = (1, 63, 65, 129)
 VOCABULARY = 49155
 TIGHT = 3e-5  # float32 rounding alone
@@ -57,7 +58,9 @@ def check_as_head_and_embedding(path, type, rng, widths):
 
 
 @on_paths("native")
-@pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
+@pytest.mark.parametrize(
+    "type", [pytest.param(type, marks=[pytest.mark.slow] * (type.name in SLOW), id=type.name) for type in TYPES]
+)
 def test_every_shape_and_as_head_and_embedding(path, type):
     check_as_head_and_embedding(path, type, np.random.default_rng(type), widths_of(type))
 
@@ -125,8 +128,7 @@ def test_joined_tensors_may_differ_in_type(path):
 def test_other_types_run_as_a_wider_one(path):
     rng = np.random.default_rng(2)
     x, plain = exact_inputs(256, rng), random_tensor(Type.Q8_0, 5, 256, rng)
-    grid = rng.integers(0, 256, (65, gguf.GGML_QUANT_SIZES[Type.IQ2_XXS][1]), np.uint8)
+    grid = rng.integers(0, 256, (65, gguf.GGML_QUANT_SIZES[Type.IQ1_S][1]), np.uint8)
     grid[:, :2] = np.float16([0.001]).view(np.uint8)
-    tensors = [Tensor.from_array("w", Type.IQ2_XXS, (65, 256), grid)]
-    tensors += [random_tensor(type, 65, 256, rng) for type in (Type.MXFP4, Type.TQ2_0)]
+    tensors = [Tensor.from_array("w", Type.IQ1_S, (65, 256), grid), random_tensor(Type.TQ2_0, 65, 256, rng)]
     check_ops(path, {tensor.type.name: (ops.Matmul(x, (tensor, plain)), 3e-2) for tensor in tensors}, TOKENS)

@@ -18,6 +18,7 @@ from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.weights.gguf_file import GGUFFile
 
 CONTEXT = 256
+SLOW = {"gemma4-experts", "lfm2moe", "qwen3moe", "qwen35moe", "nanbeige", "spark2_5", "lfm3"}
 
 
 def open_file(file, path, kv="f16"):
@@ -44,7 +45,9 @@ def check_fixture(path, name):
 
 
 @on_paths("native")
-@pytest.mark.parametrize("name", FIXTURE_NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FIXTURE_NAMES]
+)
 def test_fixture(path, name):
     check_fixture(path, name)
 

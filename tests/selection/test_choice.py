@@ -300,6 +300,6 @@ def test_a_discrete_gpu_needs_no_ram(phone):
 
 
 def test_the_cost_of_a_widened_type_is_told(phone):
-    phone.open(ops.with_head(SMALL.head.x, replace(SMALL.head.weight, type=Type.MXFP4, shape=(20000, 960))))
+    phone.open(ops.with_head(SMALL.head.x, replace(SMALL.head.weight, type=Type.NVFP4, shape=(20000, 960))))
     (notice,) = phone.notices
-    assert "MXFP4" in notice and "20 MB of memory in place of 10 MB" in notice
+    assert "NVFP4" in notice and "20 MB of memory in place of 11 MB" in notice

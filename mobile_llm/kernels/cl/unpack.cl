@@ -42,7 +42,7 @@ INLINE words plane(WEIGHTS weights, CURSOR at, int j, int bits, int lowest) {
 INLINE words quants(WEIGHTS weights, CURSOR at, int block, int j) {
     at += (HEADER + block * (LOW_BITS + HIGH_BITS)) * NEXT_WORD;
 #if LOOKUP
-    return look_up(word(j / 2), j % 2);
+    return look_up(word(j / 2), j % 2, (uint4)(TABLE) ^ (BIASED ? 0x80808080u : 0u));
 #elif SIGNED
     return BIASED ? word(j) ^ 0x80808080u : word(j);
 #elif HIGH_BITS
@@ -75,7 +75,7 @@ INLINE floats minimum_of(floats m, WEIGHTS weights, CURSOR at, int group) { retu
 #endif
 
 // The sign of m is turned among the integers: a negated float keeps Mesa from fusing the products that follow.
-#define step_d widen_half(word(0), 0)
+#define step_d (widen_half(word(0), 0) * UNIT)
 #define step_m widen_half(word(0) ^ 0x80000000u, 1)
 
 INLINE void scales_under(floats d, floats m, floats *scales, floats *minima, WEIGHTS weights, CURSOR at, int block) {

@@ -2,7 +2,7 @@
 
 import enum
 import hashlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from mobile_llm import disk_cache
@@ -76,7 +76,8 @@ def check(target: Target, graph: Graph, program: Program, kv: KVType, effort: Ef
     from mobile_llm.selection import synthetic
     from mobile_llm.selection.selftest import self_check, trials
 
-    parcel = synthetic.parcel(trials.graph_to_check(target, graph, program, kv))
+    resident = replace(graph, cached_experts=None)  # the kernels are the same, and trials have no host to fetch experts
+    parcel = synthetic.parcel(trials.graph_to_check(target, resident, program, kv))
     try:
         with crash_sentinel.armed(target):
             found = child.run(

@@ -47,7 +47,7 @@ def _random_blocks(type: Type, d: np.ndarray, m: np.ndarray, rng: np.random.Gene
     noise = rng.bit_generator.random_raw(len(d) * size // 8 + 1).view(np.uint8)
     blocks = noise[: len(d) * size].reshape(-1, size)
     if QUANTS[type].exponent:
-        blocks[:, QUANTS[type].d] = np.rint(np.log2(np.abs(d))) + 128
+        blocks[:, QUANTS[type].d] = np.rint(np.log2(np.abs(d))) + 128  # the format's own bias
         return blocks
     for offset, halves in ((QUANTS[type].d, d), (QUANTS[type].m, m)):
         if offset is not None:

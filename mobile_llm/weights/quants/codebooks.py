@@ -13,9 +13,9 @@ from mobile_llm.weights.quants.blocks import Blocks, Words, fields
 SIGN_SHIFTS = np.array([0, 7, 14, 21], np.uint32)[:, None]
 
 
-def values(name: str) -> tuple[int, ...]:
-    """What each of the 16 quants stands for."""
-    levels = [*getattr(gguf.quants, name).grid_map, *[0] * 8][:8]
+def values(name: str, factor: int) -> tuple[int, ...]:
+    """What each of the 16 quants stands for, times the factor."""
+    levels = [*(level * factor for level in getattr(gguf.quants, name).grid_map), *[0] * 8][:8]
     return *(-level for level in reversed(levels)), *levels
 
 

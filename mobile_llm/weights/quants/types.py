@@ -30,7 +30,9 @@ Q2_0 = cast(Type, NewerType.Q2_0)
 GGML_QUANT_SIZES.setdefault(Q2_0, (64, 18))
 TYPES_BY_NUMBER = {int(type): type for type in (*Type, Q2_0)}
 
-MXFP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+# Prefill rounds weights as if a table reached 128, so smaller ones are multiplied by a power of two, and d divided.
+MXFP4_VALUES = tuple(8 * sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
+EXPONENT_BIAS = 128 + 3
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -48,7 +50,7 @@ class Quant:
     slot_bits: int = 0
     sub_zero: int = 0
     unit: float = 1.0  # a power of two, which would make d subnormal if it were folded in
-    exponent: bool = False  # the file has d as one byte e, for 2 ** (e - 128)
+    exponent: bool = False  # the file has d as one byte e, for 2 ** (e - EXPONENT_BIAS)
     widened: bool = False  # the quants take more bits than in the file
 
     @property
@@ -66,7 +68,7 @@ class Quant:
 @np.errstate(over="ignore")
 def _powers_of_two() -> Words:
     """As halves, which hold them from 2 ** -24 to 2 ** 15. A larger one is infinite, and so is noticed."""
-    return np.exp2(np.arange(256.0) - 128).astype(np.float16).view(np.uint16).astype(np.uint32)
+    return np.exp2(np.arange(256.0) - EXPONENT_BIAS).astype(np.float16).view(np.uint16).astype(np.uint32)
 
 
 def q3_k_slots(blocks: Blocks) -> Words:
@@ -88,7 +90,8 @@ def iq4_xs_slots(blocks: Blocks) -> Words:
 def codebook_type(
     name: str, quants: Callable[[Blocks], list[Words]], scales: Callable[[Blocks], Words], unit: float, group: int = 32
 ) -> Quant:
-    quant = Quant(0, quants, FOUR, signed=True, values=codebooks.values(name), unit=unit, widened=True)
+    factor = 2 ** int(np.log2(127 / max(codebooks.values(name, 1))))
+    quant = Quant(0, quants, FOUR, signed=True, values=codebooks.values(name, factor), unit=unit / factor, widened=True)
     return replace(quant, group=group, slots=lambda blocks: codebooks.odd(scales(blocks)), slot_bits=5)
 
 
@@ -115,8 +118,6 @@ QUANTS = {
     Type.IQ4_NL: Quant(0, lambda b: [plane(b.words(2, 4), 4, 4)], FOUR, signed=True, values=IQ4_VALUES),
     Type.IQ4_XS: Quant(0, lambda b: [plane(b.words(8, 32), 4, 4)], FOUR, signed=True, values=IQ4_VALUES,
                        slots=iq4_xs_slots, slot_bits=8, sub_zero=32),
-}
-UNTUNED = {
     Type.MXFP4: Quant(0, lambda b: [plane(b.words(1, 4), 4, 4)], FOUR, signed=True, values=MXFP4_VALUES, exponent=True),
     Type.IQ2_XXS: codebook_type("IQ2_XXS", codebooks.iq2_xxs, lambda b: b.words(2, 16)[1::2] >> 28, 1 / 8),
     Type.IQ2_XS: codebook_type("IQ2_XS", codebooks.iq2_xs, lambda b: fields(b.bytes(66, 8), 4, 1), 1 / 8, group=16),

@@ -41,9 +41,9 @@ INLINE floats settled(floats sum) {
     return as_floats(((ints)(low, high)));
 }
 
-INLINE words look_up(words nibbles, int high) {
+INLINE words look_up(words nibbles, int high, uint4 table) {
     words indexes = byte_field(nibbles, 4 * high, 15);
-    uint4 table = (uint4)(TABLE_0, TABLE_1, TABLE_2, TABLE_3), low_rows, high_rows;
+    uint4 low_rows, high_rows;
     __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(low_rows) : "w"(table), "w"(indexes.lo));
     __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(high_rows) : "w"(table), "w"(indexes.hi));
     return (words)(low_rows, high_rows);

@@ -46,9 +46,9 @@ INLINE shorts to_halves(floats values) {
     return halves;
 }
 
-INLINE words look_up(words nibbles, int high) {
+INLINE words look_up(words nibbles, int high, uint4 values_of) {
     ints indexes = as_ints((nibbles >> (uint)(4 * high)) & 0x0F0F0F0Fu), place = IOTA & 3, values;
-    ints table = place == 0 ? (ints)TABLE_0 : place == 1 ? (ints)TABLE_1 : place == 2 ? (ints)TABLE_2 : (ints)TABLE_3;
+    ints table = place == 0 ? (ints)values_of.x : place == 1 ? (ints)values_of.y : place == 2 ? (ints)values_of.z : (ints)values_of.w;
     EACH_REGISTER(values, __asm__("vpshufb %2, %1, %0" : "=" IN(out) : IN(part(table)), IN(part(indexes))));
     return as_words(values);
 }
