@@ -15,7 +15,7 @@ from mobile_llm.errors import MobileLLMError
 if TYPE_CHECKING:
     from mobile_llm.engine.llm import LLM
 
-CONTEXT_SHARE = 3 / 8  # for passages: they are read anew for each question, and the chat needs the rest
+CONTEXT_SHARE = 1 / 2  # for passages: they are read anew for each question, and the chat needs the rest
 GAP = "\n...\n"
 LEAD = "Passages from my documents:"
 REQUEST = "Use these passages where they help with this:"

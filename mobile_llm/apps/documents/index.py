@@ -21,7 +21,7 @@ from mobile_llm.storage import cache_dir
 if TYPE_CHECKING:
     from mobile_llm.graph import Floats
 
-VERSION = 3  # of the tables, and of the way that files are read and cut
+VERSION = 4  # of the tables, and of the way that files are read and cut
 WAIT_SECONDS = 120  # for another process's transaction
 COMMIT_BYTES = 2_000_000  # of files
 SAMPLED_PASSAGES = 1000  # for the mean vector

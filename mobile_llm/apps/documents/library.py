@@ -23,9 +23,9 @@ CANDIDATES = 60  # of each ranking
 # Reciprocal rank fusion. With the usual 60, two middling ranks would beat a first, and a question in other words than
 # its answer's has only the one.
 FUSION_OFFSET = 1
-WORDS_WEIGHT, EARLIER_WEIGHT = 0.4, 0.4  # beside the meaning of the question itself
+WORDS_WEIGHT, EARLIER_WEIGHT = 0.35, 0.4  # beside the meaning of the question itself
 FOLLOW_UP_WORDS = 7  # a question of no more may lean on the one before
-WITH_NEIGHBOURS = 3  # of the best passages: what matches may be only a part of the answer, or its heading
+WITH_NEIGHBOURS = 2  # of the best passages: what matches may be only a part of the answer, or its heading
 BATCH = 32  # passages to a transaction
 LOOK_SECONDS = 0.2
 

@@ -70,11 +70,11 @@ def _end_of_passage(text: str, start: int, size: int) -> int:
 
 
 def sentences(text: str) -> list[str]:
-    """A passage's sentences, list items and the like. One that is too short to mean much joins the one before it."""
+    """A passage's sentences, list items and the like. One that is too short to mean much joins the next one."""
     found: list[str] = []
     for piece in SENTENCE_ENDS.split(text):
         if piece := " ".join(piece.split()):
-            if found and len(piece.encode()) < LEAST_SENTENCE_BYTES:
+            if found and len(found[-1].encode()) < LEAST_SENTENCE_BYTES:
                 found[-1] += f" {piece}"
             else:
                 found.append(piece)
