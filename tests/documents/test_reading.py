@@ -103,7 +103,8 @@ def test_links_and_deep_folders_are_named_and_left_out(tmp_path):
     "expected",
     [
         [
-            "The key, e.g. the spare,\nis in the shed. Ask Dr. Lee!\n",
+            "The key, e.g. the spare,\nis in the shed. ",
+            "Ask Dr. Lee about it!\n",
             '"Is the door locked?" ',
             "Nobody here has tried.",
         ],

@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
-"""How well and how fast passages are found: documents.py recall|speed FOLDER LANGUAGE_MODEL.gguf [EMBEDDER].
+"""How well and how fast passages are found: documents.py recall|fill|speed FOLDER LANGUAGE_MODEL.gguf [EMBEDDER].
 
 recall  plants the facts of facts.tsv in a copy of the folder's text files, each after a sentence drawn at random, and
-        asks for each in other words. Facts and questions are model-written. The first 100 were used to choose the
-        search's constants, and the last 50 were not.
-speed   times questions about the folder, which `mobile-llm index` has embedded, and counts what is embedded again.
+        asks for each in other words. Facts and questions are model-written, and the search was tuned on them.
+fill    indexes the folder with a random vector for each sentence, which is as slow to search as a real one.
+speed   times questions about the folder, after `fill`.
 
-The language model only counts tokens. Both can be interrupted, and resume.
+The language model only counts tokens. The index is kept beside the folder, so an interrupted run resumes.
 """
 
 import random
@@ -17,11 +17,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 from mobile_llm import LLM
 from mobile_llm.apps.attachments import Problems
 from mobile_llm.apps.documents import index
 from mobile_llm.apps.documents.consultation import consult
 from mobile_llm.apps.documents.library import Library, key_of
+from mobile_llm.apps.documents.passages import sentences
 from mobile_llm.apps.lazy_embedder import NONE, LazyEmbedder
 from mobile_llm.runtime.runner import no_progress
 
@@ -56,10 +59,27 @@ def recall(folder, llm, embedder):
         prompts = [read(library, llm, folder, question).messages[-1]["content"] for _, question in FACTS]
         found = [fact in prompt for (fact, _), prompt in zip(FACTS, prompts, strict=True)]
         tokens = statistics.mean(len(llm.tokenizer.encode(prompt)) for prompt in prompts)
-        print(
-            f"embedder {name}: {sum(found[:100])} of the first 100, {sum(found[100:])} of the last 50; {tokens:.0f} tokens"
-        )
+        fifties = [sum(found[start : start + 50]) for start in range(0, len(found), 50)]
+        print(f"embedder {name}: {sum(found)} of {len(found)} ({fifties} of each 50), in {tokens:.0f} tokens")
         library.close()
+
+
+def fill(folder, llm, embedder):
+    rng, model = np.random.default_rng(0), LazyEmbedder(embedder, device="numpy").get()
+
+    def drawn(text):
+        vectors = rng.random((len(sentences(text)), model.width), np.float32) - 0.5
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    with index.opened() as opened:
+        start = time.process_time()
+        scope = opened.update([folder], print, no_progress)
+        print(f"Words are indexed in {time.process_time() - start:.1f} s of one core")
+        missing = opened.unembedded(scope, key_of(model))
+        for first in range(0, len(missing), 1000):
+            found = opened.fetch(missing[first : first + 1000])
+            opened.add_vectors(key_of(model), {id: drawn(each.passage.text) for id, each in found.items()})
+    print(f"The index has {index.index_path().stat().st_size / 1e6:.0f} MB")
 
 
 def speed(folder, llm, embedder):
@@ -84,8 +104,9 @@ def speed(folder, llm, embedder):
 
 
 def main(job, folder, language_model, embedder="all-minilm"):
+    index.index_path = lambda: Path(f"{Path(folder).resolve()}-index", f"index-{index.VERSION}.sqlite")
     with LLM(language_model, device="numpy") as llm:
-        {"recall": recall, "speed": speed}[job](Path(folder).resolve(), llm, embedder)
+        {"recall": recall, "fill": fill, "speed": speed}[job](Path(folder).resolve(), llm, embedder)
 
 
 if __name__ == "__main__":
