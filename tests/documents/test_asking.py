@@ -144,7 +144,7 @@ def test_the_background_embeds_only_while_the_model_is_idle(notes, embedded):
     shelf.prepare([notes], print, print)
     assert not threading.Event().wait(0.3) and texts == []
     busy.clear()
-    assert eventually(lambda: BIKE in texts)
+    assert eventually(lambda: BIKE in "".join(texts))
     shelf.close()
 
 
