@@ -130,7 +130,7 @@ class LLM:
             self.graph, self.vocabulary, self.context = loaded.graph, loaded.graph.vocabulary, executable.context
             self.defaults = recommended(file.metadata)
             self._session = Session(loader, executable, self.governor, listeners)
-            self.vision = Vision(loaded, file.path, mmproj, detail, listeners.progress)
+            self.vision = Vision(loaded, file.path, self.context, mmproj, detail, listeners.progress)
             if downloaded and draft is None:
                 fetch_assistant(file, listeners.progress, listeners.notify)
             drafts = DraftSource(listeners)

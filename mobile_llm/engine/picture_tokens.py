@@ -23,8 +23,9 @@ class Encoding:
     rows: int
     columns: int
     source: tuple[Picture, Box, Tile] | None = None
-    pixels: Pixels | None = None
+    pixels: "Pixels | None" = None
     embeddings: Floats | None = None
+    share: float = 0.0  # of the pass that is encoding it
 
     @property
     def size(self) -> int:
@@ -84,6 +85,10 @@ class PromptPictures:
 
     def unencoded(self) -> list[Encoding]:
         return list(dict.fromkeys(span.encoding for span in self.spans if span.encoding.embeddings is None))
+
+    def tiles_done(self) -> float:
+        """Of the `new_tiles`."""
+        return self.new_tiles - sum(1 - encoding.share for encoding in self.unencoded())
 
     def stop(self, start: int, wanted: int) -> int:
         """Where an extension ends. A tile whose tokens see each other is one by itself, however long."""

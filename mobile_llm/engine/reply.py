@@ -65,10 +65,10 @@ class Reply(Iterator[Piece]):
         return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
     @property
-    def tiles(self) -> tuple[int, int]:
+    def tiles(self) -> tuple[float, int]:
         """How many tiles of its pictures have been encoded for it, and how many have to be."""
         pictures = self._generation.pictures
-        return pictures.new_tiles - len(pictures.unencoded()), pictures.new_tiles
+        return pictures.tiles_done(), pictures.new_tiles
 
     def start(self) -> Self:
         """Join the model's queue without waiting. It then runs to its end as any reply of the model is read."""

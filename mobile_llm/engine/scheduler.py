@@ -134,15 +134,23 @@ class Scheduler:
                 generation.release()
             self.latest = list
 
-    def look(self, pictures: PromptPictures) -> None:
+    def look(self, pictures: PromptPictures, is_over: Callable[[], bool] = bool) -> None:
         """Encodes the next tile. For the thread that holds the session, with no batch under way."""
-        session, waiting = self.session, pictures.unencoded()
-        self.vision.load(waiting[0], session)
-        session.listeners.progress(LOOKING, pictures.new_tiles - len(waiting), pictures.new_tiles)
+        session, tile, total = self.session, pictures.unencoded()[0], 100 * pictures.new_tiles
+        self.vision.load(tile, session)
         began = running_time()
-        self.vision.encode(waiting[0], session)
-        if len(waiting) == 1:
-            session.listeners.progress(LOOKING, pictures.new_tiles, pictures.new_tiles)
+
+        def go_on() -> bool:
+            nonlocal began
+            session.governor.pace(0, running_time() - began, self.interrupt)
+            session.listeners.progress(LOOKING, round(100 * pictures.tiles_done()), total)
+            began = running_time()
+            return not is_over()
+
+        session.listeners.progress(LOOKING, round(100 * pictures.tiles_done()), total)
+        self.vision.encode(tile, session, go_on)
+        if is_over() or not pictures.unencoded():
+            session.listeners.progress(LOOKING, total, total)
             self.vision.trim(session)
         session.governor.pace(0, running_time() - began, self.interrupt)
 
@@ -242,7 +250,7 @@ class Scheduler:
             self.vision.trim(session)
         if looking := next((each for each in active if each.pictures.unencoded()), None):
             with self._updating(looking):
-                self.look(looking.pictures)
+                self.look(looking.pictures, lambda: looking.over)
         began = running_time()
         if planned := self.batcher.next_batch([each for each in active if not each.over]):
             batch, parts = planned

@@ -1,8 +1,10 @@
 """A model's eyes: its projector, which is opened at the first picture, and the tiles that it has encoded."""
 
+import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -10,6 +12,7 @@ from weakref import WeakValueDictionary
 from mobile_llm import disk_cache, models
 from mobile_llm.compiler import ops
 from mobile_llm.compiler.batch import Batch, Extension, SequenceState
+from mobile_llm.compiler.program import Launch
 from mobile_llm.device import ram
 from mobile_llm.engine.picture_tokens import Encoding, PromptPictures, spans_of
 from mobile_llm.engine.session import Session
@@ -17,10 +20,13 @@ from mobile_llm.errors import MobileLLMError
 from mobile_llm.graph import Floats, Graph
 from mobile_llm.images import sources
 from mobile_llm.images.picture import Picture
-from mobile_llm.images.tiles import Box, Detail, Tile, pages
+from mobile_llm.images.tiles import Box, Detail, Tile
 from mobile_llm.kernels.config import round_up
 from mobile_llm.models import projectors
 from mobile_llm.models.vit import Projector
+from mobile_llm.runtime.kernel_executable import KernelExecutable
+from mobile_llm.runtime.runner import Runner
+from mobile_llm.selection.budget import weights_in
 from mobile_llm.text.messages import PicturePart
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights import companions
@@ -28,29 +34,46 @@ from mobile_llm.weights.companions import ProjectorFile
 from mobile_llm.weights.narrowing import FLOAT_TYPES
 from mobile_llm.weights.stored_model import Progress
 
+MOST_PICTURES = 1000
 KEPT_BYTES = 48 << 20  # of embeddings, beyond those of the prompts that are held
 SHORT_BYTES = 400 << 20  # with less memory free than this, the projector's is given back after use
 BUCKET_STEP, MERGER_STEP = 512, 64  # patches, and tokens
+WORK_BETWEEN_STOPS, MOST_STOPS = 50 * 10**9, 32  # multiply-adds
 LARGE = (3000, 3000)  # a picture whose tiles are as large as they get
 OTHER_PROJECTOR = "Give the mmproj file that was published with the model."
+
+
+Watcher = list[tuple[Encoding, Callable[[], bool]]]  # the tile under way, if any, and whether to go on
+
+
+class _GivenUp(Exception):
+    pass
 
 
 class Vision:
     """Any thread may turn pictures into tokens. What takes the session is for the thread that holds it."""
 
     def __init__(
-        self, model: models.Model, path: Path, mmproj: str | os.PathLike[str] | None, detail: Detail, progress: Progress
+        self,
+        model: models.Model,
+        path: Path,
+        context: int,
+        mmproj: str | os.PathLike[str] | None,
+        detail: Detail,
+        progress: Progress,
     ) -> None:
         self._model, self._model_path, self.detail, self._progress = model, path, detail, progress
         self.mmproj = None if mmproj is None else Path(mmproj).expanduser()  # as the user gave it
         attentions = [op for op in model.graph.ops if isinstance(op, ops.Attention)]
         self._bidirectional = any(op.bidirectional_pictures for op in attentions)
         self._axes = any(op.rope and op.rope.axes for op in attentions)
+        self._context = context
         self._lock = threading.RLock()
         self._opened: tuple[ProjectorFile, Projector] | None = None
         self._known: WeakValueDictionary[str, Encoding] = WeakValueDictionary()
         self._recent: list[Encoding] = []  # keeps them alive
         self._graphs: tuple[Graph, ...] = ()  # the encoder and the merger, once they have been loaded
+        self._watcher: Watcher = []
         self._capacity = 0  # of those, in patches
 
     def open(self) -> tuple[ProjectorFile, Projector]:
@@ -70,18 +93,22 @@ class Vision:
         if projector.marker not in added:
             raise MobileLLMError(f"{self._model_path} has no token {projector.marker} for pictures. {OTHER_PROJECTOR}")
         placeholder = added.get(projector.placeholder, added[projector.marker])
-        spellings = []
-        for source, detail, name in parts:
-            picture, detail = Picture(sources.read(source, name), name), detail or self.detail
+        if len(parts) > MOST_PICTURES:
+            raise MobileLLMError(f"The chat has {len(parts)} pictures, and may have {MOST_PICTURES}. Start a new one.")
+        spellings, room = [], 2 * self._context
+        for source, detail, name in reversed(parts):
+            picture = Picture(sources.read(source, name), name)
             spelling: list[str | list[int]] = []
-            for page in pages(picture.size, detail):
-                opening, closing = projector.frame if spelling else ("", "")
-                spelling.append(closing + opening)
-                for part in projector.layout((page[2] - page[0], page[3] - page[1]), detail):
-                    own = part if isinstance(part, str) else self._encoding(picture, page, part).tokens(placeholder)
-                    spelling.append(own)
+            for page, part in projector.paged_layout(picture.size, detail or self.detail):
+                if isinstance(part, str):
+                    spelling.append(part)
+                    continue
+                # A prompt that reaches this far back is only ever counted, so its oldest pictures need no identity.
+                room -= (size := math.prod(projector.grid(part)))
+                own = self._encoding(picture, page, part).tokens(placeholder) if room > 0 else [placeholder] * size
+                spelling.append(own)
             spellings.append(spelling)
-        return projector.marker, spellings
+        return projector.marker, spellings[::-1]
 
     def in_prompt(self, prompt: list[int]) -> PromptPictures:
         """Decodes the pictures that are still to be encoded, so that a damaged one is refused before any work."""
@@ -120,15 +147,24 @@ class Vision:
         try:
             for graph in graphs:
                 session.loader.beside(graph, _context(graph))
+            if isinstance(encoder := session.loader.beside(graphs[0], capacity), KernelExecutable):
+                _add_stops(encoder.program.launches, capacity * weights_in(graphs[0]), self._watcher)
             self._graphs, self._capacity = graphs, capacity
         finally:
             self._release({*old, *graphs} - {*self._graphs}, session)
 
-    def encode(self, encoding: Encoding, session: Session) -> None:
-        """After `load`."""
+    def encode(self, encoding: Encoding, session: Session, go_on: Callable[[], bool] = lambda: True) -> None:
+        """After `load`. A long pass asks `go_on` now and then, with the device at rest, and is given up if not."""
         projector, pixels = self.open()[1], encoding.pixels
         assert pixels is not None
-        hidden = self._run(self._graphs[0], projector.encoder_inputs(pixels), session)
+        self._watcher[:] = [(encoding, go_on)]
+        try:
+            hidden = self._run(self._graphs[0], projector.encoder_inputs(pixels), session)
+        except _GivenUp:
+            return
+        finally:
+            self._watcher.clear()
+            encoding.share = 0.0
         encoding.embeddings = self._run(self._graphs[1], projector.merger_inputs(hidden, pixels), session).copy()
         encoding.pixels = None
         with self._lock:
@@ -148,18 +184,24 @@ class Vision:
     def _path(self) -> Path:
         if self.mmproj:
             return self.mmproj
-        if self._model.pictures and (found := companions.fetch(self._model_path, companions.MMPROJ, self._progress)):
+        is_served = any(self._model.architecture in projectors.architectures_of(each) for each in projectors.PROJECTORS)
+        if (
+            is_served
+            and self._model.pictures
+            and (found := companions.fetch(self._model_path, companions.MMPROJ, self._progress))
+        ):
             return found
         raise MobileLLMError(
-            f"{self._model_path.name} has no vision projector, so it cannot look at pictures.\n"
+            f"{self._model_path.name} has no vision projector that is supported, so it cannot look at pictures.\n"
             "Use a model that can, such as smolvlm-256m or qwen3.5-0.8b, or give this one's mmproj file (--mmproj)."
         )
 
     def _checked(self, file: ProjectorFile, projector: Projector) -> Projector:
         architecture, width = self._model.architecture, self._model.graph.outputs["hidden"].width
-        if architecture not in projector.architectures or width != projector.merger.width:
+        served = projectors.architectures_of(projectors.type_of(file))
+        if architecture not in served or width != projector.merger.width:
             raise MobileLLMError(
-                f"{file.path} is for a {projector.architectures[0]} model of width {projector.merger.width}, "
+                f"{file.path} is for a {served[0]} model of width {projector.merger.width}, "
                 f"and this is a {architecture} model of width {width}. {OTHER_PROJECTOR}"
             )
         return projector
@@ -183,6 +225,21 @@ class Vision:
     def _release(self, graphs: Iterable[Graph], session: Session) -> None:
         for graph in graphs:
             session.loader.release(graph)
+
+
+def _add_stops(launches: list[Launch], work: int, watcher: Watcher) -> None:
+    """One tile of Gemma 3 takes a phone many seconds, in which the bar should move and Ctrl-C should be heard."""
+
+    def stop(share: float, runner: Runner) -> None:
+        runner.wait()
+        for encoding, go_on in watcher:
+            encoding.share = share
+            if not go_on():
+                raise _GivenUp
+
+    stride = -(-len(launches) // min(max(work // WORK_BETWEEN_STOPS, 1), MOST_STOPS))
+    for index in range(stride, len(launches), stride):
+        launches[index].before = partial(stop, index / len(launches))
 
 
 def _context(graph: Graph) -> int:

@@ -7,20 +7,20 @@ import io
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.images.formats import HEIC, JPEG
 from mobile_llm.images.sources import known_format
 from mobile_llm.images.tiles import Box, Size, Tile
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the commands import this file before they parse their arguments
+    import numpy as np
+    from numpy.typing import NDArray
     from PIL.Image import Image
 
-Pixels = NDArray[np.uint8]  # [height, width, RGB]
+Pixels: TypeAlias = "NDArray[np.uint8]"  # [height, width, RGB]
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 
 MOST_PIXELS = 1 << 26  # that are ever decoded, at 4 bytes each
@@ -38,7 +38,6 @@ class Picture:
 
     def __init__(self, data: bytes, name: str = "The picture") -> None:
         self.data, self.name, self.format = data, name, known_format(data, name)
-        self.digest = hashlib.sha256(data).hexdigest()
         with self._opened() as image:
             most = MOST_JPEG_PIXELS if self.format is JPEG else MOST_PIXELS
             if image.width * image.height > most:
@@ -48,6 +47,10 @@ class Picture:
                 )
             self._orientation = _orientation(image)
             self.size = self._turned(image.size)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
 
     def check(self) -> None:
         """Refuses a damaged file now, by decoding it at the least size."""
@@ -62,6 +65,7 @@ class Picture:
 
     def tiles(self, wanted: Sequence[tuple[Box, Tile]], filter: Filter) -> list[Pixels]:
         """Each is a tile of a part of the upright picture."""
+        import numpy as np
         from PIL.Image import Resampling
 
         scale = max(tile.resizes[0][axis] / (page[2 + axis] - page[axis]) for page, tile in wanted for axis in (0, 1))

@@ -1,6 +1,6 @@
 """What projectors share: their file's hyperparameters, and the layers of a vision transformer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mobile_llm.compiler.ops import Activate, Activation, Add, EncoderAttention, Input, LayerNorm, Matmul
 from mobile_llm.graph import Floats, Op
 from mobile_llm.images.picture import Filter, Pixels
-from mobile_llm.images.tiles import Detail, Size, Tile
+from mobile_llm.images.tiles import Box, Detail, Size, Tile, pages
 from mobile_llm.kernels.config import round_up
 from mobile_llm.models.layers import linear
 from mobile_llm.models.source import MAX_HEAD_SIZE, MAX_LAYERS, Block, Source, Tensors
@@ -81,7 +81,6 @@ class Projector:
     marker: str  # the token that the chat template writes for a picture
     frame: tuple[str, str] = ("", "")  # what the template writes before and after the marker
     placeholder: str  # the token in whose place a tile's embeddings stand
-    architectures: tuple[str, ...]  # of the language models that it is for
     patch: int
     merge: int
     mean: Floats
@@ -92,6 +91,14 @@ class Projector:
         """The rows and columns of its tokens."""
         width, height = tile.size
         return height // (self.patch * self.merge), width // (self.patch * self.merge)
+
+    def paged_layout(self, size: Size, detail: Detail) -> Iterator[tuple[Box, str | Tile]]:
+        """The layout of each page of a picture, as if each had come by itself."""
+        for number, page in enumerate(pages(size, detail)):
+            between = [self.frame[1] + self.frame[0]] if number else []
+            yield from (
+                (page, part) for part in (*between, *self.layout((page[2] - page[0], page[3] - page[1]), detail))
+            )
 
     def encoder_inputs(self, pixels: Pixels) -> dict[str, Floats]:
         """Patches go row by row, each as [colour, y, x]."""

@@ -20,7 +20,7 @@ from mobile_llm.kernels import compilers
 from mobile_llm.kernels.config import round_up
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import Kernel
-from mobile_llm.runtime.runner import Progress, Runner, fill
+from mobile_llm.runtime.runner import REMAPPED_BYTES, Progress, Runner, fill
 from mobile_llm.runtime.watch import Watch
 
 FIRST_FLUSH = 8  # launches; the device starts on these while the rest are enqueued
@@ -249,7 +249,8 @@ class GPURunner(Runner):
                 self._mapped[buffer] = self._map(self._memory[buffer], writing, start, values.nbytes)
             self._mapped[buffer][: values.nbytes] = values.reshape(-1).view(np.uint8)
             self._unmap(self._mapped.pop(buffer))
-        if buffer.role == "input":
+        self._sent.pop(buffer, None)
+        if buffer.role == "input" and values.nbytes <= REMAPPED_BYTES:
             self._sent[buffer] = min(values.nbytes + 64, buffer.nbytes)  # with room for longer page tables
 
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:

@@ -17,7 +17,7 @@ from mobile_llm.runtime.candidates import NotFinite, merged, read_slots, require
 from mobile_llm.runtime.executable import Candidates, Executable, Info, Outputs
 from mobile_llm.runtime.expert_cache import ExpertCache
 from mobile_llm.runtime.kv_cache import KVCache
-from mobile_llm.runtime.runner import Runner
+from mobile_llm.runtime.runner import REMAPPED_BYTES, Runner
 
 MOST_PREPARED = 128
 SUBMISSION_SECONDS = 0.06  # for which a GPU may be kept from the screen
@@ -106,9 +106,10 @@ class KernelExecutable(Executable):
             if batch.copies is not None:
                 self.runner.follow(written, batch.copies, segment.prepared)
                 continue
-            for buffer, values in written.items():  # writing waits for the segment before, which uses the inputs up
+            for buffer, values in written.items():  # writing waits for the segment before, which uses small inputs up
                 self.runner.write(buffer, values)
             self.runner.start(segment.prepared)
+            written = {buffer: values for buffer, values in written.items() if values.nbytes <= REMAPPED_BYTES}
 
     def _bucket_for(self, tokens: int) -> int:
         return next(bucket for bucket in self.program.buckets if bucket >= tokens)

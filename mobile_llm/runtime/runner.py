@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from mobile_llm.compiler.program import Buffer, Copy, Groups, Launch
 
+# An input of up to this size lasts for one submission, as a GPU maps it again behind each. A larger one lasts.
+REMAPPED_BYTES = 1 << 20
+
 Progress = Callable[[str, int, int], None]  # label, done, total
 
 

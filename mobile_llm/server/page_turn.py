@@ -96,7 +96,7 @@ class PageTurn:
         try:
             text = thinking = ""
             told: Event = {}
-            tiles = 0, 0
+            tiles = 0.0, 0
             while self.writing:
                 if await has_left():
                     return

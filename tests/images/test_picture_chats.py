@@ -1,7 +1,7 @@
 """Pictures in the engine: each is told from every other, and encoded once."""
 
 import pytest
-from support.pictures import drawn, opened, part_of, saved
+from support.pictures import drawn, model_path, opened, part_of, saved
 
 from mobile_llm import MobileLLMError
 from mobile_llm.device import ram
@@ -78,7 +78,7 @@ def test_progress_follows_the_tiles_and_cancelling_stops_between_them(encoded):
 
     def progress(label, done, total):
         if label == scheduler.LOOKING:
-            shown.append((done, total))
+            shown.append(done / total)
             if len(shown) == 2:
                 reply.cancel()
 
@@ -86,7 +86,7 @@ def test_progress_follows_the_tiles_and_cancelling_stops_between_them(encoded):
         (reply := llm.chat(asking(FIRST))).read()
         assert (reply.finish_reason, len(encoded)) == ("cancelled", 2)
         answer(llm, asking(FIRST))
-    assert len(encoded) == 3 and shown[:2] == [(0, 3), (1, 3)] and shown[-1] == (1, 1)
+    assert len(encoded) == 3 and shown[:3] == [0, 1 / 3, 1] and shown[-1] == 1
 
 
 def test_the_projector_is_loaded_at_the_first_picture_and_freed_when_memory_is_short(monkeypatch):
@@ -132,6 +132,47 @@ def test_text_cannot_pose_as_a_picture():
         assert posing == plain[:at] + llm.tokenizer.encode("<image>\ufffd") + plain[at:]
 
 
+def test_a_template_that_takes_only_parts_is_given_parts():
+    template = (
+        "{% for m in messages %}{% for part in m.content %}"
+        "{% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'image' %}<image>{% endif %}"
+        "{% endfor %};{% endfor %}"
+    )
+    with opened("idefics3", detail="low") as llm:
+        llm._template._plain_source = template
+        chat = [*asking(FIRST, "A"), {"role": "assistant", "content": "B"}, {"role": "user", "content": "C"}]
+        assert llm.tokenizer.decode(llm.prompt_tokens(chat)).endswith("<image><fake_token_around_image>A;B;C;")
+
+
+def test_a_long_chat_drops_its_oldest_pictures_unread(encoded):
+    turns = [[*asking(drawn((30, 20), seed)), {"role": "assistant", "content": "A"}] for seed in range(40)]
+    chat = [*(message for turn in turns for message in turn), *asking(FIRST)]
+    with opened("idefics3", detail="low", context=256) as llm:
+        counted = llm.prompt_tokens(chat)
+        assert counted.count(llm.tokenizer.control["<image>"]) > 0 and len(counted) > 41 * 16
+        logprobs, reply = answer(llm, chat)
+        assert len(encoded) == 41 - reply.dropped_messages // 2 < 5
+    with opened("idefics3", detail="low") as llm:
+        assert logprobs == pytest.approx(answer(llm, chat[reply.dropped_messages :])[0], abs=2e-3)
+
+
+@pytest.mark.slow
+def test_a_long_pass_shows_its_progress_and_can_be_cancelled(monkeypatch):
+    shown = []
+
+    def progress(label, done, total):
+        if label == scheduler.LOOKING:
+            shown.append(done / total)
+            if len(shown) == 3:
+                reply.cancel()
+
+    monkeypatch.setattr(vision, "WORK_BETWEEN_STOPS", 1)
+    with opened("gemma3", device="cpu", progress=progress) as llm:
+        (reply := llm.chat(asking(FIRST))).read()
+        assert reply.finish_reason == "cancelled" and shown[0] < shown[1] < shown[2] < 0.5 and shown[3:] == [1]
+        assert answer(llm, asking(FIRST))[0] == fresh("gemma3", asking(FIRST))
+
+
 def test_a_long_screenshot_is_several_pictures():
     with opened("qwen3vl_merger", detail="auto") as llm:
         text = llm.tokenizer.decode(llm.prompt_tokens(asking(drawn((20, 4000)))))
@@ -146,6 +187,7 @@ def test_a_long_screenshot_is_several_pictures():
         ([{"role": "user", "content": [part_of(FIRST, detail="max")]}], "unknown detail"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": saved(FIRST)[:999]}]}], "damaged PNG"),
         ([{"role": "user", "content": [part_of(FIRST)] * 99}], "context holds"),
+        ([{"role": "user", "content": [part_of(FIRST)] * 1001}], "may have 1000"),
     ],
 )
 def test_a_bad_picture_is_refused_before_any_work(messages, cause, encoded):
@@ -160,3 +202,10 @@ def test_ids_must_hold_whole_pictures_of_this_model():
         for model, given in ((llm, ids[:12]), (llm, ids[12:]), (other, ids)):
             with pytest.raises(MobileLLMError, match="The ids"):
                 model.generate(given)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_draft_model_changes_no_reply_about_a_picture(name):
+    with opened(name, detail="auto", draft=model_path(name)) as llm:
+        for image in (FIRST, SECOND):
+            assert answer(llm, asking(image))[0] == fresh(name, asking(image))

@@ -1,4 +1,7 @@
-"""Vision projectors, each named as `clip.projector_type` names it, with `build(model: VisionSource) -> Projector`."""
+"""Vision projectors, each named as `clip.projector_type` names it.
+
+Each has `build(model: VisionSource) -> Projector`, and the ARCHITECTURES of the language models that it is for.
+"""
 
 import importlib
 import pkgutil
@@ -19,6 +22,10 @@ def type_of(file: GGUFFile) -> str:
             f"Use a model with one of these: {', '.join(PROJECTORS)}."
         )
     return name
+
+
+def architectures_of(name: str) -> tuple[str, ...]:
+    return importlib.import_module(f"{__name__}.{name}").ARCHITECTURES
 
 
 def load(file: GGUFFile, *, int8: bool = False) -> Projector:

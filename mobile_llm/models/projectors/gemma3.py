@@ -9,6 +9,8 @@ from mobile_llm.models import vit
 from mobile_llm.models.layers import norm
 from mobile_llm.weights.tensor import Tensor
 
+ARCHITECTURES = ("gemma3",)
+
 
 def build(model: vit.VisionSource) -> vit.Projector:
     merge = model.merge(4)
@@ -24,7 +26,6 @@ def build(model: vit.VisionSource) -> vit.Projector:
         layout=lambda size, detail: ["\n\n<start_of_image>", whole((model.side, model.side)), "<end_of_image>\n\n"],
         marker="<start_of_image>",
         placeholder="<image_soft_token>",
-        architectures=("gemma3",),
         merge=merge,
         filter="bilinear",
     )

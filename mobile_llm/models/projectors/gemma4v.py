@@ -11,6 +11,7 @@ from mobile_llm.models import vit
 from mobile_llm.models.layers import linear, norm, qk_norms
 from mobile_llm.models.source import Block
 
+ARCHITECTURES = ("gemma4",)
 BUDGETS = (70, 140, 280)  # tokens; it was trained on these, and the last is its processor's default
 ROPE_BASE = 100.0
 
@@ -54,7 +55,6 @@ def build(model: vit.VisionSource) -> vit.Projector:
         layout=lambda size, detail: ["<|image>", tile(size, detail, model.patch * merge), "<image|>"],
         marker="<|image|>",
         placeholder="<|image|>",
-        architectures=("gemma4",),
         merge=merge,
         mean=model.mean + model.std / 2,  # the model itself then maps 0..1 to -1..1
         std=model.std / 2,

@@ -5,6 +5,7 @@ from mobile_llm.images.tiles import Detail, Size, Tile, grid, whole
 from mobile_llm.models import vit
 from mobile_llm.models.layers import linear
 
+ARCHITECTURES = ("llama",)
 AUTO_TILES = 6
 FRAME = "<fake_token_around_image>"
 
@@ -37,7 +38,6 @@ def build(model: vit.VisionSource) -> vit.Projector:
         layout=layout,
         marker="<image>",
         placeholder="<image>",
-        architectures=("llama",),
         merge=merge,
         filter="lanczos",
     )

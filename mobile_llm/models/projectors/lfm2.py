@@ -12,6 +12,7 @@ from mobile_llm.images.picture import Filter
 from mobile_llm.images.tiles import Detail, Size, Tile, grid, whole, within
 from mobile_llm.models import vit
 
+ARCHITECTURES = ("lfm2", "lfm2moe")
 LEAST_TOKENS, MOST_TOKENS = 64, 256  # of a picture that is not split, and of a thumbnail
 AUTO_TILES = 4
 NORM_EPS = 1e-5
@@ -52,7 +53,6 @@ def build(model: vit.VisionSource) -> vit.Projector:
         layout=layout,
         marker="<image>",
         placeholder="<image>",
-        architectures=("lfm2", "lfm2moe"),
         merge=merge,
         filter=filter,
     )

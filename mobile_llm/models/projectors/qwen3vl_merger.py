@@ -12,6 +12,7 @@ from mobile_llm.images.tiles import whole, within
 from mobile_llm.models import vit
 from mobile_llm.weights.tensor import Tensor
 
+ARCHITECTURES = ("qwen35", "qwen35moe")
 LEAST_TOKENS = 64
 MOST_TOKENS = {"low": 96, "auto": 384, "high": 1024}
 ROPE_BASE = 10000.0
@@ -39,7 +40,6 @@ def build(model: vit.VisionSource) -> vit.Projector:
         marker="<|image_pad|>",
         frame=("<|vision_start|>", "<|vision_end|>"),
         placeholder="<|image_pad|>",
-        architectures=("qwen35", "qwen35moe"),
         merge=merge,
         filter="bicubic",
     )
