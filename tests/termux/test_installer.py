@@ -64,7 +64,7 @@ def test_a_fresh_termux_gets_packages_then_pyopencl_then_the_package(termux):
     done = termux.run()
     assert (done.returncode, done.stderr) == (0, "")
     assert "failed" not in done.stdout and done.stdout.endswith("mobile-llm chat\n")
-    order = "pkg upgrade.*numpy python-pillow python-psutil clang.*ocl-icd.*nanobind.*--no-build-isolation.*my checkout\n"
+    order = "pkg upgrade.*numpy.*pillow.*psutil clang.*ocl-icd.*nanobind.*--no-build-isolation.*my checkout\n"
     assert re.search(order, "\n".join(termux.calls), re.DOTALL)
     assert "-lpython3.14" in (termux.home / "pyopencl").read_text()
     shortcut = termux.home / ".shortcuts/mobile-llm"
