@@ -17,6 +17,7 @@ test: .venv/installed-dev
 	$(PYTEST)
 
 test-slow: .venv/installed-dev
+	$(INSTALL) '.[frameworks]'
 	$(PYTEST) -m slow
 
 test-all: test test-slow

@@ -14,6 +14,7 @@ from support.serving import HI, scripted, serving
 
 from mobile_llm.errors import DeviceError
 
+pytest_plugins = ["support.says"]
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
 WEATHER = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 8}}, "required": ["city"]}
@@ -39,21 +40,6 @@ def calls_of(completion):
 
 def json_schema(schema):
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-
-
-@pytest.fixture(scope="module")
-def shared():
-    with scripted() as served:
-        yield served
-
-
-@pytest.fixture
-def says(shared):
-    def script(*replies):
-        shared.llm.replies, shared.llm.prompts = list(replies), []
-        return shared
-
-    return script
 
 
 def test_a_whole_reply_and_its_usage(says):
