@@ -50,6 +50,9 @@ NAMED = {type.name: type for type in (*FLOATS, *QUANTS)}
 TYPES = (*NAMED, "Q4_K_M")
 # What llama-quantize uses for a row that is not a whole number of blocks; Q4_0 for the types not here.
 NARROW = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0, Type.IQ4_XS: Type.IQ4_NL}
+QUIET_ATTENTION = (
+    0.01  # in a mixture; at full size it would make all tokens alike, and they would choose the same experts
+)
 GROUP_WEIGHTS = 1 << 18  # drawn from one seed, so that any row can be made alone
 WRITTEN_BYTES = 1 << 24  # at a time
 FIRST_TOKENS = {"<unk>": gguf.TokenType.UNKNOWN, "<s>": gguf.TokenType.CONTROL, "</s>": gguf.TokenType.CONTROL}
@@ -146,10 +149,10 @@ def _tensors(shape: Shape, kind: str) -> list[Tensor]:
     )
     usual, finer = (Type.Q4_K, Type.Q6_K) if kind == "Q4_K_M" else (NAMED[kind], NAMED[kind])
 
-    def ones(name: str, size: int = width) -> Tensor:
-        return Tensor.from_array(f"{name}.weight", Type.F32, (size,), np.ones(size, np.float32))
+    def norm(name: str, size: int = width, value: float = 1.0) -> Tensor:
+        return Tensor.from_array(f"{name}.weight", Type.F32, (size,), np.full(size, value, np.float32))
 
-    tensors = [_random("token_embd", finer if shape.tied else usual, shape.vocabulary, width), ones("output_norm")]
+    tensors = [_random("token_embd", finer if shape.tied else usual, shape.vocabulary, width), norm("output_norm")]
     if not shape.tied:
         tensors.append(_random("output", finer, shape.vocabulary, width))
     eighth = shape.layers // 8
@@ -158,18 +161,18 @@ def _tensors(shape: Shape, kind: str) -> list[Tensor]:
         inner = eighth <= index < 7 * shape.layers // 8
         sensitive = usual if inner and (index - eighth) % 3 != 2 else finer
         tensors += [
-            ones(f"blk.{index}.attn_norm"),
+            norm(f"blk.{index}.attn_norm", value=QUIET_ATTENTION if shape.experts else 1.0),
             _random(f"blk.{index}.attn_q", usual, queries, width),
             _random(f"blk.{index}.attn_k", usual, kv, width),
             _random(f"blk.{index}.attn_v", sensitive, kv, width),
             _random(f"blk.{index}.attn_output", usual, width, queries),
-            ones(f"blk.{index}.ffn_norm"),
+            norm(f"blk.{index}.ffn_norm"),
             _random(f"blk.{index}.ffn_gate{suffix}", usual, *stacked, hidden, width),
             _random(f"blk.{index}.ffn_up{suffix}", usual, *stacked, hidden, width),
             _random(f"blk.{index}.ffn_down{suffix}", sensitive, *stacked, width, hidden),
         ]
         if shape.experts:
-            tensors += [ones(f"blk.{index}.attn_{part}_norm", shape.head_size) for part in "qk"]
+            tensors += [norm(f"blk.{index}.attn_{part}_norm", shape.head_size) for part in "qk"]
             tensors.append(_random(f"blk.{index}.ffn_gate_inp", Type.F32, shape.experts, width))
     return tensors
 

@@ -19,7 +19,7 @@ from mobile_llm.runtime.runner import Runner
 
 DECAY = 0.97  # of an expert's popularity, for each token
 WAVE = 8  # experts that are read at a time, while those before them are multiplied
-PROBE_BYTES = 32 << 20
+PROBES = 4
 
 Tiles = dict[int, list[list[int]]]  # by expert
 
@@ -88,15 +88,16 @@ class ExpertCache:
             self.traffic = usual
 
     def probe(self, runner: Runner) -> float:
-        """Reads a few experts, and gives the bytes a second."""
-        with self.counting(probed := Traffic()):
-            for layer, slots in self.layers.items():
-                if probed.bytes_read < PROBE_BYTES:
-                    coming = dict(enumerate(slots.vacate(layer.op.used, ())))
-                    self._start_reads(runner, layer, coming)
-                    self._finish_reads(runner)
-                    slots.holding |= coming
-        return probed.bytes_read / probed.read_seconds
+        """Reads a few experts, again and again into the same slots, and gives the best of the bytes a second."""
+        layer, slots = next(iter(self.layers.items()))
+        own, speeds = slots.vacate(min(layer.op.used, WAVE), ()), []
+        for turn in range(PROBES):
+            coming = {expert % layer.op.stored: slot for expert, slot in enumerate(own, turn * len(own))}
+            with self.counting(probed := Traffic()):
+                self._start_reads(runner, layer, coming)
+                self._finish_reads(runner)
+            speeds.append(probed.bytes_read / probed.read_seconds)
+        return max(speeds)
 
     def close(self) -> None:
         self._readers.close()

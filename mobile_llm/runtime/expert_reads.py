@@ -23,6 +23,7 @@ from mobile_llm.weights.tensor import Tensor
 
 THREADS = 4  # a phone's flash is at its fastest with a few large reads under way
 READ_BYTES = 1 << 20  # the most in one read, if a tile of rows is smaller
+HUGE_PAGE = 2 << 20
 
 Bytes = NDArray[np.uint8]
 Packer = Callable[[Bytes, Bytes], None]  # [rows, row_bytes] of a file, and where their packed form goes
@@ -107,8 +108,17 @@ class Pending:
             raise self.error
 
 
+def read_buffer() -> Bytes:
+    """One huge page if the system has them: a direct read then has one piece of memory to pin, and not hundreds."""
+    pages = mmap.mmap(-1, 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    return memory[-memory.ctypes.data % HUGE_PAGE :][:HUGE_PAGE]
+
+
 def _work(reads: queue.SimpleQueue[tuple[Read, Pending] | None]) -> None:
-    scratch = np.frombuffer(mmap.mmap(-1, READ_BYTES + 2 * SECTOR, mmap.MAP_PRIVATE), np.uint8)
+    scratch = read_buffer()
     while job := reads.get():
         job[1].run(job[0], scratch)
         del job

@@ -91,8 +91,9 @@ def test_kernels_that_allow_only_small_groups(phone, limit, tmp_path):
         "(test_tensor_types and not every_shape) or test_gpu_prefill",
         "test_kernel_ops or test_small_allocations or test_top_candidates",
         "test_fixture or (test_executables and gemma4)",
+        "test_experts",
     ],
-    ids=["types", "operations", "models"],
+    ids=["types", "operations", "models", "experts"],
 )
 def test_the_vendor_families(phone, selection, tmp_path):
     run_as(phone, f"on_path and ({selection})", tmp_path)

@@ -21,8 +21,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mobile_llm.runtime.expert_reads import read_buffer
+
 PROMPT = "Write a story about a miller in a dry summer."
-PROBE_SECONDS = 1.5
+PROBE_SECONDS = 0.7
 OURS = """
 import dataclasses, json, sys
 from mobile_llm import LLM
@@ -30,7 +32,7 @@ from mobile_llm.runtime.expert_cache import Traffic
 model, prompt, tokens, memory = sys.argv[1:]
 with LLM(model, device="cpu", memory=float(memory) or None, context=1024, speculate=False, power="fast") as llm:
     messages, options = [{"role": "user", "content": prompt}], {"seed": 1, "ignore_eos": True}
-    llm.chat(messages, max_tokens=1, **options).read()
+    llm.chat(messages, max_tokens=16, **options | {"seed": 2}).read()  # fills the cache
     if llm.executable.experts:
         llm.executable.experts.traffic = Traffic()
     reply = llm.chat(messages, max_tokens=int(tokens), **options)
@@ -90,11 +92,11 @@ def run(python: str, script: str, args: argparse.Namespace, setting: object, cap
     return json.loads(done.stdout)
 
 
-def storage_speed(path: Path, threads: int) -> float:
-    """Bytes a second, by direct reads of 1 MiB from random places."""
+def storage_speed(path: Path, threads: int, *, huge: bool) -> float:
+    """Bytes a second, by direct reads of 1 MiB from random places, into ordinary pages or a huge one."""
 
     def read(seed: int) -> int:
-        scratch, rng, done = mmap.mmap(-1, 1 << 20), random.Random(seed), 0
+        scratch, rng, done = read_buffer()[: 1 << 20] if huge else mmap.mmap(-1, 1 << 20), random.Random(seed), 0
         while time.perf_counter() < began + PROBE_SECONDS:
             done += os.preadv(handle, [scratch], rng.randrange(path.stat().st_size >> 20) << 20)
         return done
@@ -119,11 +121,13 @@ def main() -> None:
     if not (ours := run(sys.executable, OURS, args, args.memory, args.cap)):
         sys.exit("It was killed.")
     speed, served = args.tokens / ours["seconds"], ours["bytes_read"] / ours["read_seconds"]
-    storage = max(storage_speed(args.model, threads) for threads in (2, 4, 8))
     print(f"Decode {speed:.1f} tokens/s, with a peak of {ours['peak'] / 1e6:.0f} MB")
     hits = ours["hits"] / (ours["hits"] + ours["misses"])
     print(f"{hits:.0%} hits; {ours['bytes_read'] / args.tokens / 1e6:.0f} MB a token")
-    print(f"Misses served at {served / 1e9:.2f} GB/s, {served / storage:.0%} of the storage's {storage / 1e9:.2f}")
+    print(f"Misses served at {served / 1e9:.2f} GB/s")
+    for huge, pages in enumerate(("ordinary", "huge")):
+        storage = max(storage_speed(args.model, threads, huge=bool(huge)) for threads in (2, 4, 8))
+        print(f"  {served / storage:.0%} of the storage's {storage / 1e9:.2f} GB/s into {pages} pages")
     if args.resident and (whole := run(sys.executable, OURS, args, 0, None)):
         print(f"Resident: {args.tokens / whole['seconds']:.1f} tokens/s; same text: {whole['text'] == ours['text']}")
     for setting in ("repacking", "mapped") if args.compare else ():
