@@ -30,8 +30,8 @@ OPTION_FIELDS = (
     *(synonym for synonyms in parameters.SYNONYMS.values() for synonym in synonyms),
     *("n", "best_of", "echo", "logprobs", "top_logprobs", "typical_p", "mirostat", "drop_old_turns"),
     *("model", "system", "schema", "response_format", "logit_bias", "tools", "tool_choice", "parallel_tool_calls"),
-    *("think", "reasoning_effort", "chat_template_kwargs"),
-    *("enable_thinking", "system_prompt", "stop_sequences", "num_predict", "max_output_tokens", "min_tokens"),
+    *("think", "reasoning_effort", "chat_template_kwargs", "enable_thinking", "thinking_budget"),
+    *("system_prompt", "min_tokens"),
     *("functions", "function_call", "grammar", "json_schema", "guided_json", "do_sample", "num_ctx"),
 )
 CUT_JSON: dict[str | None, str] = {

@@ -38,6 +38,7 @@ def command(ctx: click.Context, model: str | None, api_key: str | None, no_key: 
     defaults, for requests that do not give their own. With --port 0 it takes any free port.
     """
     from mobile_llm.apps.lazy_embedder import NONE
+    from mobile_llm.device import heap
     from mobile_llm.engine.options import read_options
     from mobile_llm.power.wake_lock import wake_lock
     from mobile_llm.server import access, hosting
@@ -65,6 +66,7 @@ def command(ctx: click.Context, model: str | None, api_key: str | None, no_key: 
     if not (model or store.available()):
         raise MobileLLMError("No model is stored. See `mobile-llm list --catalogue`, then `mobile-llm pull NAME`.")
     read_options(options.sampling(flags), {}, 0)
+    heap.use_one_arena()
     embedder = options.lazy_embedder(flags)
     models = Models(open_llm, embedder, idle_minutes * 60, "key" if key else "anyone")
     with hosting.listen(host, port) as listener, contextlib.closing(models):

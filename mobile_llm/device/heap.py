@@ -6,6 +6,13 @@ import gc
 from mobile_llm.device.android import on_android
 
 M_PURGE = -101  # Bionic's
+M_ARENA_MAX = -8  # glibc's
+
+
+def use_one_arena() -> None:
+    """glibc never trims the top of a further thread's arena, and may keep tens of MB in each."""
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(M_ARENA_MAX, 1)
 
 
 def trim() -> None:

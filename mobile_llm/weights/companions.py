@@ -51,7 +51,7 @@ def fetch(model: Path, kind: Companion, progress: Progress) -> Path | None:
 
     from mobile_llm.weights import pull
 
-    with store.writing(origin.name, f" --{kind.word}"):
+    with store.writing(origin.name, " --mmproj" * (kind is MMPROJ)):
         return pull.companion(origin, kind.title, lambda files: choose(origin.file, files, kind), kind.opener, progress)
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,7 +20,8 @@ from mobile_llm import LLM, Embedder, MobileLLMError
 from mobile_llm.apps.lazy_embedder import LazyEmbedder
 from mobile_llm.cli.main import execute
 from mobile_llm.device import heap
-from mobile_llm.server import models
+from mobile_llm.server import hosting, models
+from mobile_llm.storage import config_dir
 from mobile_llm.weights import store
 
 HUB, FLAT, OLLAMA = NAMES = ["me/Tiny-GGUF:Q4_0", "you/Org_Tiny-GGUF:Q8_0", "tiny:latest"]
@@ -149,3 +152,19 @@ def test_an_embedder_is_loaded_by_its_name(served, files):
     np.testing.assert_array_equal(np.float32(found), expected)
     np.testing.assert_array_equal(np.float32(served.ollama.embeddings("me/Vectors", "the cat").embedding), alone)
     assert "is an embedding model" in served.post(model="me/Vectors").text
+
+
+def test_the_command_takes_its_address_and_idle_time_from_the_settings_and_cannot_download(monkeypatch):
+    def serve(server):
+        with pytest.raises(MobileLLMError, match="no request starts"), store.writing("me/Other"):
+            pass
+        seen.append((server.url, server.models.idle_seconds, server.models.loaded))
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, seen = free.getsockname()[1], []
+    config_dir().mkdir(parents=True)
+    (config_dir() / "config.toml").write_text(f'host = "localhost"\nport = {port}\nidle-minutes = 0.5')
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(hosting.Server, "serve_until_stopped", serve)
+    assert execute(["serve"]) == 0
+    assert seen == [(f"http://127.0.0.1:{port}", 30, [])]

@@ -65,7 +65,7 @@ def idle(files: list[Path]) -> None:
             seconds, busy = time.monotonic() - began, served.megabytes()
             while served.loaded():
                 time.sleep(0.5)
-            time.sleep(2)
+            time.sleep(5)  # for its prompt cache to be saved
             cached = f"{usage['prompt_tokens_details']['cached_tokens']} of {usage['prompt_tokens']} tokens cached"
             print(f"{name}: {seconds:.1f} s, {cached}, {busy} MB loaded, {served.megabytes()} MB idle", flush=True)
 
