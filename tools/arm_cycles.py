@@ -46,7 +46,8 @@ CORES |= {"neoverse-n1": "dotprod", "cortex-a55": "dotprod"}
 TYPES, ATTENTION = ("Q4_0", "Q4_K", "Q6_K", "Q8_0"), "attention"
 DEPTH = 4096
 SAMPLES, ENOUGH = 7, 1e6  # the most groups of a launch that are traced; the instructions after which no more are
-TAILS = 4  # the activations follow Student's t with this many degrees of freedom, so that they have outliers
+TAILS = 4  # the activations follow Student's t with this many degrees of freedom
+OUTLIER_EVERY = 800  # columns, as in SmolLM2-1.7B on prose
 TOLERANCE = 1.02
 
 
@@ -55,6 +56,7 @@ class Layer:
 
     def __init__(self, config: cpu.CPUConfig, shape: str, type: str, attention: bool) -> None:
         graph = models.load(RandomFile(shape, type, layers=1, vocabulary=512)).graph
+        self.hidden = SHAPES[shape].hidden
         self.program = compile_graph(graph, config, 2 * DEPTH, "f16", 1 << 30)
         # The embedding and the first norm come before the layer.
         self.launches = {
@@ -84,10 +86,22 @@ class Layer:
             arm_model.add(paths, self._launch_paths(launch, extent), tokens / count)
         return paths
 
+    def _plant_outliers(self, cols: Any, buffer: Any, stride: Any, tokens: int) -> None:
+        """As in real models, they are anywhere in the FFN's hidden values, and elsewhere recur in the same columns."""
+        rng = np.random.default_rng(0)
+        x = rng.standard_normal((tokens, stride), np.float32)
+        if cols == self.hidden:
+            x[rng.random(x.shape) < 1 / OUTLIER_EVERY] = 50
+        else:
+            x[:, rng.choice(cols, -(-cols // OUTLIER_EVERY))] = 50
+        self.runner.write(buffer, x)
+
     def _launch_paths(self, launch: Launch, extent: Extent) -> Paths:
         for buffer in buffers_of([launch]):
             if buffer.role == "floats":
                 self.runner.write(buffer, np.resize(self.activations, buffer.nbytes // 4))
+        if launch.kernel.name == "quantize_spans":
+            self._plant_outliers(*launch.arguments[2:5], extent.tokens)
         groups = launch.groups(extent)
         total, sampled, samples = int(np.prod(groups)), Paths(), 0
         while samples < min(SAMPLES, total) and _instructions(sampled) < ENOUGH:

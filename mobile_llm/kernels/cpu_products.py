@@ -62,7 +62,8 @@ def matrix(
         "FORMS": forms,
         "GATED": bool(activation),
         "PAIRED": bool(activation) and len(set(layouts)) == 1 and layouts[0].quant is not None and bucket == 1,
-        "ACTIVATION": f"ACTIVATION_{activation}",
+        "ACTIVATION": f"ACTIVATION_{activation or 'none'}",
+        "WIDENED": any(config.widens(layout, bucket) for layout in layouts),
         "BIAS": bias,
         "SOFTCAP": softcap,
     }
@@ -74,5 +75,6 @@ def matrix(
             text += renamed(unpacker(config, layout, "cols") + read(CL / "cpu/widened.cl"), f"_{part}")
         else:
             loops = "blocks" if layout.quant else "bf16" if config.takes_bf16(layouts) and not routed_rows else "floats"
+            loops = "float_panels" if loops == "floats" and bucket > FEW_TOKENS else loops
             text += renamed(unpacker(config, layout, cols) + read(CL / f"cpu/{loops}.cl"), f"_{part}")
     return Kernel(name, text + read(CL / "cpu/matrix.cl").replace("NAME", name), config.vector, 1)

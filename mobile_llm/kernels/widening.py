@@ -1,13 +1,16 @@
 """Prefill at the int8 peak: products are summed in int32 along a span of columns, under one scale for each side.
 
 Activations: a token's outliers are set apart, and meet the exact weights in float. The rest are rounded to int8.
-Weights: a row's quants are widened to int8 under the scale of the span's loudest group. A group that is much quieter
-would lose its bits, so it is left to a further pass under a scale of its own. docs/cpu-kernels.md has the reasons.
+Weights: a row's quants are widened to int8 under the scale of the span's loudest group. If that group stands far above
+most, the quiet ones would lose their bits, so they get a further pass under a scale of their own.
+docs/cpu-kernels.md has the reasons.
 """
 
 SPAN = 256  # columns under one scale; 256 * 127 * 127 is just under 2^22
 OUTLIER_RATIO = 16  # an outlier is above this many times its token's mean magnitude
-QUIET_RATIO = 8  # a group is quiet if its span's peak is above this many times its own; a power of two
+# A row's span takes a further pass if its peak is above this many times the geometric mean of its groups' peaks.
+# The groups that far below the peak are then the quiet ones.
+QUIET_RATIO = 6
 # The error that a sound device may show in one sum, as a share of the sum's usual size. Rounding both sides to int8
 # leaves a noise of about 0.011, and this is seven deviations.
 NOISE_LIMIT = 0.08

@@ -4,33 +4,53 @@
 
 typedef VECTOR_OF(float, 4) quad;
 
-INLINE halfwords low_halves_twice(halfwords x) { return __builtin_shufflevector(x, x, 0, 0, 2, 2, 4, 4, 6, 6, 8, 8, 10, 10, 12, 12, 14, 14); }
+// For rows 0 to 3 and 4 to 7: each byte of the ratio four times over, and likewise the offsets of each two rows.
+typedef struct { uint4 low[2], high[2], offsets[4]; } Widener;
 
-INLINE words high_bytes(halfwords even, halfwords odd) {
-    uint4 low, high;
-    __asm__("trn2 %0.16b, %1.16b, %2.16b" : "=w"(low) : "w"(even.lo), "w"(odd.lo));
-    __asm__("trn2 %0.16b, %1.16b, %2.16b" : "=w"(high) : "w"(even.hi), "w"(odd.hi));
-    return (words)(low, high);
+INLINE uint4 pick_bytes(uint4 from, uint4 indexes) {
+    uint4 picked;
+    __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(picked) : "w"(from), "w"(indexes));
+    return picked;
+}
+
+INLINE Widener widener_for(words ratio, words offset) {
+    Widener by;
+    uint4 firsts = (uint4)(0, 0x04040404, 0x08080808, 0x0C0C0C0C), halves = (uint4)(0x01000100, 0x01000100, 0x05040504, 0x05040504);
+    EACH_OF(i, 2,
+        by.low[i] = pick_bytes(i ? ratio.hi : ratio.lo, firsts); by.high[i] = pick_bytes(i ? ratio.hi : ratio.lo, firsts + 0x01010101u);
+        EACH_OF(j, 2, by.offsets[2 * i + j] = pick_bytes(i ? offset.hi : offset.lo, halves + j * 0x08080808u)))
+    return by;
+}
+
+// The ratio's low byte needs a 16-bit product. Its high byte adds whole units, modulo 256.
+INLINE words widen_word(words bytes, const Widener *by) {
+    uint4 first, second, a, b;
+    __asm__("umull %0.8h, %4.8b, %6.8b; umull %1.8h, %5.8b, %7.8b; umull2 %2.8h, %4.16b, %6.16b; umull2 %3.8h, %5.16b, %7.16b\n"
+            "addhn %0.8b, %0.8h, %10.8h; addhn %1.8b, %1.8h, %12.8h; addhn2 %0.16b, %2.8h, %11.8h; addhn2 %1.16b, %3.8h, %13.8h\n"
+            "mla %0.16b, %4.16b, %8.16b; mla %1.16b, %5.16b, %9.16b"
+            : "=&w"(first), "=&w"(second), "=&w"(a), "=&w"(b)
+            : "w"(bytes.lo), "w"(bytes.hi), "w"(by->low[0]), "w"(by->low[1]), "w"(by->high[0]), "w"(by->high[1]),
+              "w"(by->offsets[0]), "w"(by->offsets[1]), "w"(by->offsets[2]), "w"(by->offsets[3]));
+    return (words)(first, second);
 }
 
 INLINE void store_run(Strip *strip, int run, words first, words second) {
 #ifdef I8MM
-    strip->codes[2 * run] = __builtin_shufflevector(first, second, 0, 8, 1, 9, 2, 10, 3, 11);
-    strip->codes[2 * run + 1] = __builtin_shufflevector(first, second, 4, 12, 5, 13, 6, 14, 7, 15);
-#else
-    strip->codes[2 * run] = first, strip->codes[2 * run + 1] = second;
+    pair_words(&first, &second);
+    first = as_words(settled(as_floats(first))), second = as_words(settled(as_floats(second)));  // else clang uses the slower st2
 #endif
+    strip->codes[2 * run] = first, strip->codes[2 * run + 1] = second;
 }
 
-// The scales for each b, then those times -ROUNDER, which is exact once their last two bits are gone.
+// For smmla: the scales for each b, then those times -ROUNDER, which is exact once their last two bits are gone.
 INLINE void store_scales(Strip *strip, floats scales) {
-    scales = as_floats(as_words(scales) & ~3u);
 #ifdef I8MM
+    scales = as_floats(as_words(scales) & ~3u);
     strip->scales[0] = scales.s01012323, strip->scales[1] = scales.s45456767;
-#else
-    strip->scales[0] = strip->scales[1] = scales;
-#endif
     strip->scales[2] = strip->scales[0] * -ROUNDER, strip->scales[3] = strip->scales[1] * -ROUNDER;
+#else
+    strip->scales[0] = scales;
+#endif
 }
 
 INLINE floats token_sums(const floats *sums, int token) {
@@ -63,27 +83,41 @@ INLINE floats token_sums(const floats *sums, int token) {
     HALF_RUN(w0, w1, x0, x1, x2, x3, 0, 2, load_0, load_1) HALF_RUN(w2, w3, x0, x1, x2, x3, 1, 3, load_2, load_3)
 #endif
 #define LOAD(a, b, from, at) "ldp q" #a ", q" #b ", [%[" #from "], #" #at "]\n"
-#define STORE(a, b, at) "stp q" #a ", q" #b ", [%[sums], #" #at "]\n"
 #define TWO_RUNS(at) \
     STRIP_RUN(16, 17, 18, 19, 20, 21, 22, 23, LOAD(24, 25, w, at + 64), LOAD(28, 29, x, at + 64), LOAD(26, 27, w, at + 96), LOAD(30, 31, x, at + 96)) \
     STRIP_RUN(24, 25, 26, 27, 28, 29, 30, 31, LOAD(16, 17, w, at + 128), LOAD(20, 21, x, at + 128), LOAD(18, 19, w, at + 160), LOAD(22, 23, x, at + 160))
 
-// The integer sums start from the bits of ROUNDER, and so are floats as they stand. One fused product takes ROUNDER
-// off and applies the rows' scales (v16 to v19); a second applies the tokens' and adds to the float sums.
-#define MLA(to, a, b) "fmla v" #to ".4s, v" #a ".4s, v" #b "\n"
-#define SCALE_ROWS(a, b, c, d, t0, t1, t2, t3) MLA(t0, a, 16.4s) MLA(t1, b, 17.4s) MLA(t2, c, 18.4s) MLA(t3, d, 19.4s)
-#ifdef I8MM
-#define SCALE_TOKENS(a, b, c, d, t0, t1, t2, t3, both, first, second) MLA(a, t0, both) MLA(b, t1, both) MLA(c, t2, both) MLA(d, t3, both)
-#else
-#define SCALE_TOKENS(a, b, c, d, t0, t1, t2, t3, both, first, second) MLA(a, t0, first) MLA(b, t1, first) MLA(c, t2, second) MLA(d, t3, second)
-#endif
+// The integer sums start from the bits of ROUNDER, and so are floats as they stand: a conversion would take twice as
+// long as a product. SCALE takes 8 registers of them to the float sums; v16 to v19 have the rows' scales, and v20 to
+// v23 the tokens'.
 #define LOAD_FOUR(a, b, c, d, from, at) LOAD(a, b, from, at) LOAD(c, d, from, at + 32)
-#define TWO_PAIRS(a, b, c, d, e, f, g, h, at, both, others, t0, t1, t2, t3) \
+#define STORE_FOUR(a, d) "st1 {v" #a ".4s - v" #d ".4s}, [%[to]], #64\n"
+#define FOUR(op, t0, t1, t2, t3, a0, a1, a2, a3, b0, b1, b2, b3) \
+    #op " v" #t0 ".4s, v" #a0 ".4s, v" #b0 "\n" #op " v" #t1 ".4s, v" #a1 ".4s, v" #b1 "\n" \
+    #op " v" #t2 ".4s, v" #a2 ".4s, v" #b2 "\n" #op " v" #t3 ".4s, v" #a3 ".4s, v" #b3 "\n"
+#ifdef I8MM
+// These cores are short of vector pipes, so loads set up the sums, and the product that also takes ROUNDER off.
+#define START(a, b, c, d) LOAD(a, b, tokens, 0) LOAD(c, d, tokens, 0)
+#define SCALE(a, b, c, d, e, f, g, h, at, pair, next, t0, t1, t2, t3) \
     LOAD_FOUR(24, 25, 26, 27, scales, 64) LOAD_FOUR(28, 29, 30, 31, scales, 64) \
-    SCALE_ROWS(a, b, c, d, 24, 25, 26, 27) LOAD_FOUR(a, b, c, d, sums, at) \
-    SCALE_ROWS(e, f, g, h, 28, 29, 30, 31) LOAD_FOUR(e, f, g, h, sums, at + 64) \
-    SCALE_TOKENS(a, b, c, d, 24, 25, 26, 27, both, t0, t1) SCALE_TOKENS(e, f, g, h, 28, 29, 30, 31, others, t2, t3) \
-    STORE(a, b, at) STORE(c, d, at + 32) STORE(e, f, at + 64) STORE(g, h, at + 96)
+    FOUR(fmla, 24, 25, 26, 27, a, b, c, d, 16.4s, 17.4s, 18.4s, 19.4s) LOAD_FOUR(a, b, c, d, sums, at) \
+    FOUR(fmla, 28, 29, 30, 31, e, f, g, h, 16.4s, 17.4s, 18.4s, 19.4s) LOAD_FOUR(e, f, g, h, sums, at + 64) \
+    FOUR(fmla, a, b, c, d, 24, 25, 26, 27, pair, pair, pair, pair) FOUR(fmla, e, f, g, h, 28, 29, 30, 31, next, next, next, next) \
+    STORE_FOUR(a, d) STORE_FOUR(e, h)
+#define BEFORE_START
+#define BEFORE_SCALE LOAD_FOUR(16, 17, 18, 19, scales, 0) LOAD_FOUR(20, 21, 22, 23, tokens, 32)
+#else
+// These are short of loads. v24, and later v18, has ROUNDER.
+#define START(a, b, c, d) "mov v" #a ".16b, v24.16b; mov v" #b ".16b, v24.16b; mov v" #c ".16b, v24.16b; mov v" #d ".16b, v24.16b\n"
+#define SCALE(a, b, c, d, e, f, g, h, at, pair, next, t0, t1, t2, t3) \
+    FOUR(fsub, a, b, c, d, a, b, c, d, 18.4s, 18.4s, 18.4s, 18.4s) LOAD_FOUR(24, 25, 26, 27, sums, at) \
+    FOUR(fsub, e, f, g, h, e, f, g, h, 18.4s, 18.4s, 18.4s, 18.4s) LOAD_FOUR(28, 29, 30, 31, sums, at + 64) \
+    FOUR(fmul, a, b, c, d, a, b, c, d, 16.4s, 17.4s, 16.4s, 17.4s) FOUR(fmul, e, f, g, h, e, f, g, h, 16.4s, 17.4s, 16.4s, 17.4s) \
+    FOUR(fmla, 24, 25, 26, 27, a, b, c, d, t0, t0, t1, t1) FOUR(fmla, 28, 29, 30, 31, e, f, g, h, t2, t2, t3, t3) \
+    STORE_FOUR(24, 27) STORE_FOUR(28, 31)
+#define BEFORE_START "ldr q24, [%[tokens]]\n"
+#define BEFORE_SCALE "ldr q18, [%[tokens]]\n" LOAD(16, 17, scales, 0) LOAD(20, 21, tokens, 32)
+#endif
 
 // What all the strips of a tile need.
 typedef struct { floats rounders; quad scales[4]; } Tokens;
@@ -100,16 +134,16 @@ INLINE void prepare_tokens(Tokens *tokens, const char *tile) {
 
 INLINE void multiply_strip(floats *sums, const Strip *strip, const char *tile, const Tokens *tokens, int blocks) {
     const void *w = strip->codes, *x = tile;
+    floats *to = sums;
     __asm__ volatile(
-        LOAD_FOUR(16, 17, 18, 19, w, 0) LOAD_FOUR(20, 21, 22, 23, x, 0)
-        LOAD(0, 1, tokens, 0) LOAD(2, 3, tokens, 0) LOAD(4, 5, tokens, 0) LOAD(6, 7, tokens, 0)
-        LOAD(8, 9, tokens, 0) LOAD(10, 11, tokens, 0) LOAD(12, 13, tokens, 0) LOAD(14, 15, tokens, 0)
+        BEFORE_START LOAD_FOUR(16, 17, 18, 19, w, 0) LOAD_FOUR(20, 21, 22, 23, x, 0)
+        START(0, 1, 2, 3) START(4, 5, 6, 7) START(8, 9, 10, 11) START(12, 13, 14, 15)
         "1:\n" TWO_RUNS(0) "subs %w[blocks], %w[blocks], #1\n" TWO_RUNS(128)
         "add %[w], %[w], #256\n add %[x], %[x], #256\n b.ne 1b\n"
-        LOAD_FOUR(16, 17, 18, 19, scales, 0) LOAD_FOUR(20, 21, 22, 23, tokens, 32)
-        TWO_PAIRS(0, 1, 2, 3, 4, 5, 6, 7, 0, 20.4s, 21.4s, 20.s[0], 20.s[1], 20.s[2], 20.s[3])
-        TWO_PAIRS(8, 9, 10, 11, 12, 13, 14, 15, 128, 22.4s, 23.4s, 21.s[0], 21.s[1], 21.s[2], 21.s[3])
-        : [w] "+&r"(w), [x] "+&r"(x), [blocks] "+&r"(blocks)
+        BEFORE_SCALE
+        SCALE(0, 1, 2, 3, 4, 5, 6, 7, 0, 20.4s, 21.4s, 20.s[0], 20.s[1], 20.s[2], 20.s[3])
+        SCALE(8, 9, 10, 11, 12, 13, 14, 15, 128, 22.4s, 23.4s, 21.s[0], 21.s[1], 21.s[2], 21.s[3])
+        : [w] "+&r"(w), [x] "+&r"(x), [blocks] "+&r"(blocks), [to] "+&r"(to)
         : [sums] "r"(sums), [scales] "r"(strip->scales), [tokens] "r"(tokens)
         : "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9", "v10", "v11", "v12", "v13", "v14", "v15", "v16", "v17",
           "v18", "v19", "v20", "v21", "v22", "v23", "v24", "v25", "v26", "v27", "v28", "v29", "v30", "v31", "cc", "memory");
@@ -118,5 +152,6 @@ INLINE void multiply_strip(floats *sums, const Strip *strip, const char *tile, c
 #undef PRODUCT
 #undef PAIR
 #undef LOAD
-#undef STORE
-#undef MLA
+#undef FOUR
+#undef START
+#undef SCALE

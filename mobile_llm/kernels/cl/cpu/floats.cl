@@ -1,4 +1,4 @@
-// F32, F16 and BF16 weights. A step of VECTOR rows is converted, then meets all the tokens, TOGETHER at a time.
+// Decode on F32, F16 and BF16 weights. A step of VECTOR rows is converted, then meets all the tokens, TOGETHER at a time.
 
 INLINE void multiply(floats *sums, WEIGHTS weights, int row, int rows, int cols, INPUTS, int first, int count) {
 #pragma nounroll

@@ -2,6 +2,15 @@
 // A group takes ROWS rows and TOKENS tokens. multiply_0 to multiply_2 give the sums of each matrix, as [token][vector].
 // If ROUTED, the matrices are experts, and `step` is a list of tiles (compiler/tiles.py).
 
+// activation(gate) * x. Beside the noise of widened weights, an exponential within 1e-4 will do, at half the cost.
+INLINE floats gated(floats gate, floats x) {
+    if (!WIDENED || ACTIVATION != ACTIVATION_silu) return activate(gate, ACTIVATION) * x;
+    floats power = max_floats(min_floats(gate * -1.44269504f, (floats)100.0f), (floats)-100.0f);
+    floats whole = power + ROUNDER, f = power - (whole - ROUNDER);
+    floats p = MAD(MAD(MAD(f, (floats)0.05517167f, (floats)0.24261113f), f, (floats)0.69326099f), f, (floats)0.99992807f);
+    return gate * x / (1.0f + as_floats(as_words(p) + (as_words(whole) << 23)));
+}
+
 KERNEL void NAME(GROUP_IDS const int *step, int count_at, int cols, INPUTS, RESULT, int column,
 #if PARTS > 2
                  WEIGHTS weights_2, int rows_2,
@@ -39,7 +48,7 @@ KERNEL void NAME(GROUP_IDS const int *step, int count_at, int cols, INPUTS, RESU
     for (uint i = 0; i < count * (ROWS / 32); i++) {
         int own = row + i % (ROWS / 32) * 32, left = rows_0 - own;
         floats values[PER_BLOCK];
-        EACH_OF(v, PER_BLOCK, values[v] = activate(gates[i * PER_BLOCK + v], ACTIVATION) * sums[i * PER_BLOCK + v])
+        EACH_OF(v, PER_BLOCK, values[v] = gated(gates[i * PER_BLOCK + v], sums[i * PER_BLOCK + v]))
         if (left < 32) EACH_OF(v, PER_BLOCK, values[v] = IOTA < left - v * VECTOR ? values[v] : (floats)0.0f)
         if (left > 0) emit(FORMS, values, first + i / (ROWS / 32), column + own, left);
     }

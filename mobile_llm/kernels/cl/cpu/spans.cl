@@ -15,14 +15,13 @@ typedef struct { int column; float value; } Outlier;  // the first of a list has
 //     prepare_tokens(tokens, tile)            what multiply_strip needs besides the tile's codes
 //     multiply_strip(sums, strip, tile, tokens, blocks)    adds `blocks` times 32 columns to TILE_TOKENS vectors
 //     token_sums(sums, token)                 one token's rows among those vectors
-//     low_halves_twice(x), high_bytes(even, odd)    shuffles within each word
+//     widener_for(ratio, offset), widen_word(bytes, widener)    each byte becomes bits 8 to 15 of byte * ratio + offset
 typedef struct {
     words codes[SPAN / 4];
     floats scales[4];
-    int vector;  // which of the group's
+    long sums_at;  // among a tile's
 } Strip;
 
-typedef VECTOR_OF(ushort, 2 * VECTOR) halfwords;
 typedef VECTOR_OF(ulong, VECTOR / 8) runs;  // of 8 codes
 
 // The `share`-th run of this many cache lines, for the L2 cache.

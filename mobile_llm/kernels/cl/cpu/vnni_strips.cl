@@ -1,11 +1,17 @@
 // The functions of spans.cl for VNNI: VECTOR rows times 8 tokens. The weights have 128 added, as vpdpbusd wants.
 
-INLINE halfwords low_halves_twice(halfwords x) {
-    words pairs = as_words(x);
-    return __builtin_astype((pairs & 0xFFFFu) | pairs << 16, halfwords);
+typedef VECTOR_OF(ushort, 2 * VECTOR) halfwords;
+typedef struct { halfwords ratio, offset; } Widener;
+
+INLINE halfwords low_half_twice(words x) { return __builtin_astype((x & 0xFFFFu) | x << 16, halfwords); }
+INLINE Widener widener_for(words ratio, words offset) { return (Widener){low_half_twice(ratio), low_half_twice(offset)}; }
+
+INLINE words widen_word(words bytes, const Widener *by) {
+    halfwords pairs = __builtin_astype(bytes, halfwords);
+    halfwords even = (pairs & (ushort)255) * by->ratio + by->offset, odd = (pairs >> (ushort)8) * by->ratio + by->offset;
+    return as_words(even >> (ushort)8) | (as_words(odd) & 0xFF00FF00u);
 }
 
-INLINE words high_bytes(halfwords even, halfwords odd) { return as_words(even >> (ushort)8) | (as_words(odd) & 0xFF00FF00u); }
 INLINE void store_run(Strip *strip, int run, words first, words second) { strip->codes[2 * run] = first, strip->codes[2 * run + 1] = second; }
 INLINE void store_scales(Strip *strip, floats scales) { strip->scales[0] = scales; }
 INLINE floats token_sums(const floats *sums, int token) { return sums[token]; }
