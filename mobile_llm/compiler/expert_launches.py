@@ -3,7 +3,6 @@
 Between the first launch and the last there is a row for each choice that a token has made.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -86,7 +85,11 @@ class Lowering:
         if not self.sorted:
             return Tiles(self.choices, lambda tokens: tokens * used, self.q8_rows, used, TILE_SOURCE)
         most = self._most_rows()
-        launched: Callable[[int], int] = lambda tokens: min(tokens * used, count + tokens * used // most)  # noqa: E731
+
+        def launched(tokens: int) -> int:
+            """Each expert may leave one tile ragged."""
+            return min(tokens * used, count + tokens * used // most)
+
         tiles = self._buffer("tiles", "output", 4 * TILE_WORDS * launched(b.tokens))
         sizes = {"COUNT": count, "USED": used, "MOST_ROWS": most, "ALIGN": self.align}
         kernel = library.kernel(b.config, "sort_choices", b.config.lanes_for(count), **sizes)
@@ -98,9 +101,8 @@ class Lowering:
         if isinstance(b.config, CPUConfig):
             return cpu_products.group_shape(b.config, b.tokens)[1]
         gated = [[gate.piece, up.piece] for gate, up in zip(self.layer.of(GATE), self.layer.of(UP), strict=True)]
-        launches = [(parts, op.width) for parts in gated] + [
-            ([each.piece], op.down.cols) for each in self.layer.of(DOWN)
-        ]
+        launches = [(parts, op.width) for parts in gated]
+        launches += [([shelf.piece], op.down.cols) for shelf in self.layer.of(DOWN)]
         return min(gpu_products.routed_shape(b, parts, cols, op.used).tokens for parts, cols in launches)
 
     def _inputs(self, tiles: Tiles) -> Rows:
@@ -110,7 +112,9 @@ class Lowering:
         if forms == AS_FLOATS | AS_Q8 and b.config.in_groups:
             raise DeviceError("its experts' gates and ups must both be quantised, or neither")
         missing = forms & AS_Q8 if x not in b.bucket.q8 else 0
-        if missing := missing | (forms & AS_FLOATS and b.bucket.floats[x].at and AS_FLOATS):
+        if forms & AS_FLOATS and b.bucket.floats[x].at:
+            missing |= AS_FLOATS
+        if missing:
             rowwise.convert(b, x, x, missing)
         floats, _, stride = b.floats(x if forms & AS_FLOATS else None)
         assert isinstance(floats, Buffer) and isinstance(stride, int)

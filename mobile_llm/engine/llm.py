@@ -135,7 +135,8 @@ class LLM:
                 fetch_assistant(file, listeners.progress, listeners.notify)
             drafts = DraftSource(listeners)
             drafts.open(draft if speculate else draft or False, file, self.graph, self.context, opened)
-            self.scheduler = Scheduler(self._session, self.vision, Speculator(self._session, self.graph, drafts))
+            speculator = Speculator(self._session, loader.request.graph, drafts)  # which says whether experts stream
+            self.scheduler = Scheduler(self._session, self.vision, speculator)
             self._opened = opened.pop_all()
         try:
             self.scheduler.speculator.follow_device()

@@ -28,6 +28,7 @@ from mobile_llm.weights.tensor import Tensor
 
 PROMPT, TOKENS, ROUNDS = 128, 32, 3
 FIXTURES = Path(__file__).parents[2] / "tests/fixtures"
+DENSE = [name for name in models.ARCHITECTURES if not name.endswith("moe")]  # `bench --compare` takes real mixtures
 GROWTH = {  # by the start of a key
     16: ("embedding_length", "ssm.inner_size"),
     32: ("feed_forward_length",),
@@ -84,7 +85,7 @@ def theirs(path, threads):
 
 def main():
     native = cpu_targets()[0]
-    for name in sys.argv[2:] or [*models.ARCHITECTURES, *TYPES]:
+    for name in sys.argv[2:] or [*DENSE, *TYPES]:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.gguf")
             (RandomFile("1B", name, layers=2, vocabulary=8192) if name in TYPES else widened(name)).write(path)

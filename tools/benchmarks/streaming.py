@@ -30,7 +30,7 @@ import dataclasses, json, sys
 from mobile_llm import LLM
 from mobile_llm.runtime.expert_cache import Traffic
 model, prompt, tokens, memory = sys.argv[1:]
-with LLM(model, device="cpu", memory=float(memory) or None, context=1024, speculate=False, power="fast") as llm:
+with LLM(model, device="cpu", memory=float(memory) or None, speculate=False, power="fast") as llm:
     messages, options = [{"role": "user", "content": prompt}], {"seed": 1, "ignore_eos": True}
     llm.chat(messages, max_tokens=16, **options | {"seed": 2}).read()  # fills the cache
     if llm.executable.experts:
