@@ -1,9 +1,15 @@
-"""Decode speed with speculation on and off, on replies that copy their input and on free prose."""
+"""Decode speed with speculation on and off, on replies that copy their input, on prose and on code.
+
+With --llama, the path of llama.cpp's llama-speculative-simple, that runs too: with the draft model and without.
+"""
 
 import argparse
+import re
 import statistics
+import subprocess
 
 from mobile_llm import LLM
+from mobile_llm.device import cpu
 
 PARAGRAPH = (
     "The lighthouse keeper woke before dawn and climbed the narrow stairs to the lamp room. He cleaned the salt from "
@@ -31,39 +37,80 @@ CODE = '''def summarise(orders):
     return sorted(result.items(), key=lambda item: item[1], reverse=True)
 '''
 TASKS = {
-    "spelling": f"Fix the spelling mistakes in this text, and write out the whole corrected text.\n\n{PARAGRAPH}",
-    "typos": f"Fix the spelling. Reply with the corrected text only.\n\n{MISSPELT}",
-    "code": f"Rename the variable result to totals in this code. Reply with the code only.\n\n```python\n{CODE}```",
-    "story": "Write a story about a fox who learns to sail.",
-    "essay": "Explain why the seasons change, and how that differs near the equator.",
+    "copying": [
+        f"Fix the spelling mistakes in this text, and write out the whole corrected text.\n\n{PARAGRAPH}",
+        f"Rename the variable result to totals in this code. Reply with the code only.\n\n```python\n{CODE}```",
+        f"Fix the spelling. Reply with the corrected text only.\n\n{MISSPELT}",
+    ],
+    "prose": [
+        "Why do cats purr? Explain it to a curious child.",
+        "Write a short story about an astronaut who misses the rain.",
+        "What should I think about before moving to another country?",
+    ],
+    "code": [
+        "Write a Python function that parses a CSV file and returns the average of each numeric column.",
+        "Implement binary search in Java, with a main method that tries it.",
+        "Write a Python class for a least-recently-used cache.",
+    ],
 }
+
+
+def ours(llm: LLM, prompt: str, options: dict, on_first: bool) -> list[float]:
+    """Tokens a second without drafts and with them, then the tokens drafted and accepted."""
+    replies = {}
+    for llm.speculate in (on_first, not on_first):
+        replies[llm.speculate] = llm.chat([{"role": "user", "content": prompt}], **options)
+        replies[llm.speculate].read()
+    if replies[False].text != replies[True].text:
+        raise SystemExit(f"The replies differ: {prompt}")
+    rates = [(replies[on].generated_tokens - 1) / replies[on].decode_seconds for on in (False, True)]
+    return [*rates, replies[True].drafts.drafted, replies[True].drafts.accepted]
+
+
+def theirs(program: str, llm: LLM, draft: str, prompt: str, options: dict, most: int) -> float:
+    """Tokens a second with drafts of up to `most` tokens."""
+    text = llm.tokenizer.decode(llm.prompt_tokens([{"role": "user", "content": prompt}]))
+    threads = len(cpu.usable_cores())
+    flags = ["-m", llm.path, "-p", text, "-n", options["max_tokens"], "-c", 1024, "-t", threads, "-s", options["seed"]]
+    flags += ["--temp", options["temperature"], "--top-k", 40, "--top-p", 1, "--min-p", 0]
+    flags += ["-md", draft, "-td", threads, "--spec-type", "draft-simple", "--spec-draft-n-max", most] if most else []
+    said = subprocess.run([program, *map(str, flags)], capture_output=True, text=True, errors="replace", check=True)
+    return float(re.findall(r"decoded .* speed: +([\d.]+)", said.stderr + said.stdout)[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="smollm2-360m")
+    parser.add_argument("--draft")
+    parser.add_argument("--llama")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--prompts", type=int, default=3, help="of each task")
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--temperature", type=float, default=0.7)
     arguments = parser.parse_args()
     options = {"max_tokens": arguments.tokens, "temperature": arguments.temperature, "seed": 1}
 
-    with LLM(arguments.model, device=arguments.device, power="fast") as llm:
-        print(f"{llm.name} on {llm.info.backend}\n{'task':10}{'tokens':>7}{'off':>8}{'on':>8}{'gain':>8}  (tokens/s)")
+    with LLM(arguments.model, draft=arguments.draft, device=arguments.device, power="fast") as llm:
+        llm.scheduler.session.finish_tuning()
+        llm.generate("Once upon a time", max_tokens=8, ignore_eos=True).read()
+        print(f"{llm.name} on {llm.info.gpu or 'the CPU'}, with {' and '.join(llm.drafters)} (tokens/s)")
+        print(f"{'task':9}{'off':>7}{'on':>7}{'gain':>7}{'accepted':>10}  each prompt's gain")
         for task in arguments.tasks:
-            rates: dict[bool, list[float]] = {False: [], True: []}
-            texts = set()
-            for turn in range(2 * arguments.rounds):
-                llm.speculate = turn % 4 in (1, 2)  # off, on, on, off: a drift in speed falls on both
-                reply = llm.chat([{"role": "user", "content": TASKS[task]}], **options)
-                texts.add(reply.read())
-                rates[llm.speculate].append((reply.generated_tokens - 1) / reply.decode_seconds)
-            off, on = (statistics.median(rates[each]) for each in (False, True))
-            print(f"{task:10}{reply.generated_tokens:7}{off:8.1f}{on:8.1f}{on / off:7.2f}x")
-            if len(texts) > 1:
-                raise SystemExit(f"The replies to {task} differ.")
+            prompts = TASKS[task][: arguments.prompts]
+            runs = [ours(llm, prompt, options, bool(index % 2)) for index, prompt in enumerate(prompts)]
+            offs, ons, drafted, accepted = zip(*runs, strict=True)
+            off, on = statistics.harmonic_mean(offs), statistics.harmonic_mean(ons)
+            gains = " ".join(f"{run[1] / run[0]:.2f}" for run in runs)
+            print(f"{task:9}{off:7.1f}{on:7.1f}{on / off:6.2f}x{sum(accepted) / max(sum(drafted), 1):10.0%}  {gains}")
+            for most in (0, 3) if arguments.llama else ():
+                rates = [theirs(arguments.llama, llm, arguments.draft, prompt, options, most) for prompt in prompts]
+                rate = statistics.harmonic_mean(rates)
+                print(f"  llama.cpp with drafts of {most}: {rate:.1f}, and ours is {on / rate:.2f}x that", flush=True)
+        speculator = llm.scheduler.speculator
+        print("Steps of 1 to 16 tokens cost", *(f"{cost:.2f}" for cost in speculator.costs.of.values()))
+        if speculator.model:
+            print(f"A step of the drafter costs {speculator.model.step_cost:.2f}")
 
 
 if __name__ == "__main__":
