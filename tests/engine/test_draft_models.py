@@ -1,27 +1,31 @@
 """A small model, Gemma 4's assistant and Qwen3.5's `nextn` layer as drafters."""
 
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
+from support.fake_hub import FakeHub
 from support.tiny_models import FIXTURES, fixture_tensors, relative_error, write_model
-from watched_llm import user
+from watched_llm import DEVICES, user
 
 from mobile_llm import LLM, MobileLLMError
+from mobile_llm.cli.options import open_llm
 from mobile_llm.engine.speculation import model_drafter, readers
 from mobile_llm.engine.speculation.costs import Costs
-from mobile_llm.engine.speculation.drafter import Offer
+from mobile_llm.engine.speculation.drafter import Draft, Offer
 from mobile_llm.engine.speculation.lookup import PromptLookup
 from mobile_llm.runtime.kv_cache import KVCache
 from mobile_llm.runtime.watch import Watch
 from mobile_llm.selection import budget
 
+pytest_plugins = ["support.commands"]
 TRAINED = FIXTURES / "drafters"
 DEVICE = os.environ.get("MOBILE_LLM_TEST_DEVICE")
 on_devices = pytest.mark.parametrize(
     "device",
-    [DEVICE] if DEVICE else ["numpy", *(pytest.param(each, marks=pytest.mark.slow) for each in ("cpu", "gpu"))],
+    [DEVICE] if DEVICE else DEVICES,
 )
 SAMPLING = {"seed": 2, "temperature": 0.3, "logprobs": 0, "ignore_eos": True}
 
@@ -31,7 +35,7 @@ def eager(monkeypatch):
     """The draft model guesses three tokens at every step, whatever they cost."""
     monkeypatch.setattr(Costs, "known", True)
     monkeypatch.setattr(Costs, "seconds", property(lambda self: 1.0, lambda *_: None), raising=False)
-    monkeypatch.setattr(PromptLookup, "promise", lambda *_: 0.0)
+    monkeypatch.setattr(PromptLookup, "draft", lambda *_: Draft([]))
     monkeypatch.setattr(Offer, "best", lambda self, chances, *_: (min(3, self.most, len(chances)), 1.0))
     monkeypatch.setattr(model_drafter, "OPENING_BALANCE", 1e9)
     monkeypatch.setattr(model_drafter.ModelDrafter, "credit", lambda *_: None)
@@ -114,8 +118,8 @@ def test_a_small_model_leaves_the_reply_as_it_is(tmp_path, architecture, device,
 @on_devices
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 def test_a_model_drafting_for_itself_is_always_right(tmp_path, architecture, device, eager, monkeypatch):
-    """So its cache follows the text, though every fourth token is not its guess. The head is cut to 128 rows."""
-    table = fixture_tensors(architecture)["token_embd.weight"] * (np.arange(301) < 128)[:, None]
+    """So its cache follows the text. On a GPU each round takes one wait. The likely rows are the first 128."""
+    table = fixture_tensors(architecture)["token_embd.weight"] * np.where(np.arange(301) < 128, 1, 0.01)[:, None]
     path = write_model(tmp_path / "m.gguf", architecture, tensors={"output.weight": None, "token_embd.weight": table})
     with opened(path, device, draft=path) as llm:
         llm.generate([6], max_tokens=9, temperature=0).read()  # so that the caches have their pages
@@ -153,7 +157,7 @@ def test_a_drafter_that_never_pays_is_hardly_run(tmp_path, monkeypatch):
             record(self, size, spent[-1])
 
         monkeypatch.setattr(Costs, "record", by_size)
-        monkeypatch.setattr(PromptLookup, "promise", lambda *_: 0.0)
+        monkeypatch.setattr(PromptLookup, "draft", lambda *_: Draft([]))
         llm.generate(list(range(200)), max_tokens=1).read()
         assert not spent
         for seed in range(3):
@@ -201,3 +205,26 @@ def test_a_drafter_that_does_not_fit_in_memory(monkeypatch):
         assert llm.drafters == ["prompt lookup"] and "does not fit" in notices[-1]
     with pytest.raises(MobileLLMError, match="does not fit"):
         opened(TRAINED / "gemma4.gguf", "cpu", draft=TRAINED / "mtp-gemma4.gguf")
+
+
+def test_the_assistant_comes_with_its_model(command, monkeypatch):
+    hub, files = FakeHub(), {"gem-F16.gguf": "gemma4.gguf", "MTP/mtp-gem-F16.gguf": "mtp-gemma4.gguf"}
+    for repo in ("me/pulled", "me/opened"):
+        hub.repos[repo] = {name: (TRAINED / fixture).read_bytes() for name, fixture in files.items()}
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("no_proxy", "*")
+    try:
+        assert command("pull", "me/pulled").status == 0 and len(hub.downloads) == 2
+        for repo in (*hub.repos, "me/opened"):
+            with opened(repo) as llm:
+                assert "assistant" in llm.drafters
+        assert len(hub.downloads) == 4
+    finally:
+        hub.close()
+
+
+def test_bench_shows_the_acceptance_and_the_gain(tmp_path, command, eager, monkeypatch):
+    monkeypatch.setattr("mobile_llm.cli.options.open_llm", open_llm)
+    path = write_model(tmp_path / "m.gguf")
+    flags = ("--draft", path, "--device", "numpy", "-p", 8, "-n", 12, "-r", 1, "-c", 256)
+    assert re.search(r"Drafts by m\n.*\nProse +[\d.]+ +[\d.]+× +\d+%\nCode ", command("bench", path, *flags).out)

@@ -105,6 +105,16 @@ def test_a_reply_is_the_same_alone_and_in_company(phone, tmp_path):
     run_as(phone, "alone_and_in_company and (gemma4 or qwen35)", tmp_path, under="tests/engine/test_batches.py")
 
 
+@pytest.mark.parametrize("phone", ["adreno-740", "mali-g715"])
+def test_draft_models_leave_a_reply_as_it_is(phone, tmp_path):
+    run_as(
+        phone,
+        "trained or (itself and llama) or (small and qwen35)",
+        tmp_path,
+        under="tests/engine/test_draft_models.py",
+    )
+
+
 def test_the_generic_family(tmp_path):
     """With the float products of a GPU that has no others, and 4 KiB of local memory."""
     run_as("powervr", "on_path and (every_type or test_fixture or quantised_caches)", tmp_path)

@@ -4,12 +4,14 @@ With --llama, the path of llama.cpp's llama-speculative-simple, that runs too: w
 """
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
 
 from mobile_llm import LLM
 from mobile_llm.device import cpu
+from mobile_llm.storage import cache_dir
 
 PARAGRAPH = (
     "The lighthouse keeper woke before dawn and climbed the narrow stairs to the lamp room. He cleaned the salt from "
@@ -88,7 +90,12 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=3, help="of each task")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.7)
+    parser.add_argument("--avx2", action="store_true", help="keep our kernels from newer instructions")
     arguments = parser.parse_args()
+    if arguments.avx2:
+        older = frozenset(each for each in cpu.features() if not re.search("512|vnni|bf16", each))
+        cpu.features = lambda: older
+        os.environ["XDG_CACHE_HOME"] = str(cache_dir() / "avx2")  # or later runs would remember these kernels
     options = {"max_tokens": arguments.tokens, "temperature": arguments.temperature, "seed": 1}
 
     with LLM(arguments.model, draft=arguments.draft, device=arguments.device, power="fast") as llm:

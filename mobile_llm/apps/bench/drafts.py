@@ -14,7 +14,9 @@ TASKS = {
 }
 
 
-def measure(llm: LLM, tokens: int, rounds: int, progress: Callable[[str, int, int | None], None]) -> dict[str, Any] | None:
+def measure(
+    llm: LLM, tokens: int, rounds: int, progress: Callable[[str, int, int | None], None]
+) -> dict[str, Any] | None:
     """None for a model without a draft model, or one that cannot chat within its context."""
     drafter = llm.scheduler.speculator.model
     if drafter is None:

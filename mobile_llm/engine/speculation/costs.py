@@ -1,7 +1,9 @@
 """What steps cost, as measured while they run."""
 
 from collections import deque
-from statistics import median
+from statistics import median, median_low
+
+import numpy as np
 
 from mobile_llm.compiler.ops import Experts
 from mobile_llm.graph import Graph
@@ -20,11 +22,12 @@ class Costs:
 
     def __init__(self, graph: Graph | None = None) -> None:
         mixture = graph if graph and any(isinstance(op, Experts) for op in graph.ops) else None
-        self._reading = {size: mixture.relative_step_bytes(size) if mixture else 1.0 for size in SIZES}
-        self._prior = STREAMED_TOKEN_COST if mixture and mixture.cached_experts is not None else EXTRA_TOKEN_COST
+        extra = STREAMED_TOKEN_COST if mixture and mixture.cached_experts is not None else EXTRA_TOKEN_COST
+        self._prior = {1: 1.0} | {
+            size: (mixture.relative_step_bytes(size) if mixture else 1.0) + extra * (size - 1) for size in SIZES
+        }
         self._single: deque[float] = deque(maxlen=5)
         self._ratios: dict[int, deque[float]] = {size: deque(maxlen=5) for size in SIZES}
-        self._extras = deque([self._prior] * 2, maxlen=5)  # the cost of a token past the first, beyond the reading
         self._steps = self._since_single = 0
         self.seconds = 0.0  # of a step of one token; 0 until there has been one
         self._estimate()
@@ -43,20 +46,22 @@ class Costs:
             self.seconds = seconds / self.of[size]
             self._single = deque([self.seconds], maxlen=5)
         elif self.seconds:
-            ratio = max(1.0, seconds / self.seconds)
-            self._ratios[size].append(ratio)
-            self._extras.append((ratio - self._reading[size]) / (size - 1))
+            self._ratios[size].append(max(1.0, seconds / self.seconds))
             self._estimate()
         if self._steps % AGEING_STEPS == 0:
-            self._extras.append(self._prior)
             for ratios in filter(None, self._ratios.values()):
                 ratios.popleft()
             self._estimate()
 
     def _estimate(self) -> None:
-        """Kernels take tokens in tiles, so each size has its own cost. Until it is measured, a line stands in."""
-        extra = median(self._extras)
-        self.of = {1: 1.0} | {
-            size: median(ratios if len(ratios) > 2 else [*ratios, max(1.0, self._reading[size] + extra * (size - 1))])
-            for size, ratios in self._ratios.items()
-        }
+        """Kernels take tokens in tiles, so each size has its own cost. The prior, scaled, fills the gaps between them.
+
+        Interruptions only ever add time, so of two readings the lower counts, and no step costs more than a larger one.
+        """
+        measured = {1: 1.0} | {size: median_low(ratios) for size, ratios in self._ratios.items() if ratios}
+        scales = np.interp(list(self._prior), list(measured), [measured[size] / self._prior[size] for size in measured])
+        costs = np.maximum(1.0, scales * list(self._prior.values()))
+        bounds = [
+            min((cost for other, cost in measured.items() if other >= size), default=np.inf) for size in self._prior
+        ]
+        self.of = dict(zip(self._prior, np.maximum.accumulate(np.minimum(costs, bounds)).tolist(), strict=True))

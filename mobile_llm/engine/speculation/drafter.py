@@ -16,6 +16,7 @@ class Offer(NamedTuple):
     prices: list[float]  # of checking 0, 1, 2... guesses
     rate: float  # the price of the time of a one-token step
     output: int = 0  # the reply's first output in the batch
+    rival: Sequence[float] = ()  # the chances of the guesses that prompt lookup has for nothing
 
     @property
     def most(self) -> int:
@@ -38,6 +39,7 @@ class Offer(NamedTuple):
 class Draft:
     tokens: list[int]
     gain: float = 0.0  # that checking them promises, in tokens
+    chances: Sequence[float] = ()  # of each, if those before it are right
     on_device: bool = False  # the tokens are placeholders, and the step's outputs will tell what they were
 
 
@@ -45,10 +47,6 @@ class Drafter(ABC):
     """One serves all the replies of a model. It learns how good its guesses were from the tokens that follow."""
 
     name: str
-
-    @abstractmethod
-    def promise(self, reply: Generation, offer: Offer) -> float:
-        """The gain that it expects of a draft, net of the drafting. This costs next to nothing."""
 
     @abstractmethod
     def draft(self, reply: Generation, offer: Offer) -> Draft: ...

@@ -28,16 +28,13 @@ class PromptLookup(Drafter):
     def __init__(self) -> None:
         self._copying: dict[Generation, Copying] = {}
 
-    def promise(self, reply: Generation, offer: Offer) -> float:
-        return self.draft(reply, offer).gain
-
     def draft(self, reply: Generation, offer: Offer) -> Draft:
         if reply not in self._copying:
             prompt = reply.tokens[: reply.prompt_tokens]
             self._copying[reply] = Copying(prompt, reply.sampler.end_tokens, reply.spell)
         guesses, chances = self._copying[reply].guess(reply.tokens, offer.most)
         count, gain = offer.best(chances)
-        return Draft(guesses[:count], gain)
+        return Draft(guesses[:count], gain, chances[:count])
 
     def forget(self, reply: Generation) -> None:
         self._copying.pop(reply, None)

@@ -23,6 +23,7 @@ from mobile_llm.runtime.relay import Relay
 OPENING_BALANCE, HIGHEST_BALANCE = 6.0, 48.0
 ALLOWANCE = 0.01  # of the target's time
 PROBE_TOKENS = 24  # after so many without a draft it guesses unchecked, if it can afford to, to see if it would pay now
+GOOD_ACCEPTANCE = 1 / 3
 SHORTEST_READ = 32  # tokens that it reads of a text that it has fallen behind; more if its balance allows
 RECENT_TOKENS, MOST_UNLIKELY = 48, 0.2  # with a greater share of these beyond the head's likely rows, it uses them all
 
@@ -56,6 +57,7 @@ class ModelDrafter(Drafter):
         return self.costs.seconds / self._target_costs.seconds if self.costs.seconds else self.model.relative_bytes
 
     def promise(self, reply: Generation, offer: Offer) -> float:
+        """The gain that it expects of a draft, net of the drafting."""
         notes = self._learn(reply)
         if self.balance <= 0 or (self.model.reads_hidden and len(reply.tokens) - 2 not in notes.hidden):
             return 0.0
@@ -94,7 +96,7 @@ class ModelDrafter(Drafter):
         """Whether it would use the target's states of tokens that go up to `end`."""
         if not (self.model.reads_hidden and self.balance > 0):
             return False
-        pays = self.balance >= OPENING_BALANCE and self.acceptance.usual > 1 / 3
+        pays = self.balance >= OPENING_BALANCE and self.acceptance.usual > GOOD_ACCEPTANCE
         return not prefill or (pays and not self.model.borrows_cache and end > reply.prefill_end - LONGEST_READ // 2)
 
     def take_hidden(self, reply: Generation, start: int, rows: Floats) -> None:
@@ -118,7 +120,10 @@ class ModelDrafter(Drafter):
         return bool(untimed)
 
     def _plan(self, offer: Offer) -> tuple[int, float]:
-        return offer.best([self.acceptance.usual] * offer.most, 0, self.step_cost)
+        usual = self.acceptance.usual
+        # A model that is any good also guesses what lookup does, and some of what that misses.
+        chances = [chance + (1 - chance) * usual for chance in offer.rival] if usual > GOOD_ACCEPTANCE else []
+        return offer.best(chances + [usual] * offer.most, 0, self.step_cost)
 
     def _learn(self, reply: Generation) -> Notes:
         notes = self._notes.setdefault(reply, Notes(len(reply.tokens)))

@@ -19,6 +19,7 @@ from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.runtime.candidates import NotFinite
 from mobile_llm.runtime.executable import Candidates, Executable, Outputs
 
+RIVAL_SHARE = 0.5  # of the gain that lookup promises, what it makes good where a model is asked instead
 MEMORY = 0.9  # of the running speed-up, from one step to the next
 
 
@@ -61,14 +62,16 @@ class Speculator:
         cost, company = self.costs.of, size if size == own else self._company
         rate = max(1.0, self._plain / self._spent) * company / cost[company]
         offer = Offer([rate * (cost[size + count] - cost[size]) for count in range(most + 1)], rate, output)
-        promises = {each: each.promise(reply, offer) for each in (self.drafters if own == 1 else [self.lookup])}
-        best = max(promises, key=promises.__getitem__)
-        if not promises[best]:
-            return Draft([])
-        if best is self.model and (draft := self._ask_model(self.model, reply, offer)).gain > promises[self.lookup]:
-            self._rivals[reply] = promises[self.lookup] / rate
-            return draft
-        return self.lookup.draft(reply, offer)
+        looked_up, model = self.lookup.draft(reply, offer), self.model
+        offer = offer._replace(rival=looked_up.chances)
+        if not (model and own == 1 and model.promise(reply, offer) > looked_up.gain):
+            return looked_up
+        draft = self._ask_model(model, reply, offer)
+        goes_further = looked_up.gain > draft.gain and draft.tokens == looked_up.tokens[: len(draft.tokens)]
+        if goes_further and not draft.on_device:
+            return looked_up
+        self._rivals[reply] = RIVAL_SHARE * looked_up.gain / rate
+        return draft
 
     def begin(self, replies: int) -> None:
         """A decode step is about to be planned."""
