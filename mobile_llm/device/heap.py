@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 
 from mobile_llm.device.android import on_android
 
@@ -16,6 +17,8 @@ def use_one_arena() -> None:
 
 
 def trim() -> None:
+    # Python frees a megabyte of small objects only once all have gone, and its method cache would keep stray names.
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     gc.collect()
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):

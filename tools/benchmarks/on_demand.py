@@ -60,7 +60,7 @@ def idle(files: list[Path]) -> None:
     messages = [{"role": "user", "content": "Count on: " + " ".join(map(str, range(60)))}]
     with serving(files, "--idle-minutes=0.03") as served:
         print(f"started: {served.megabytes()} MB")
-        for name in 2 * NAMES[: len(files)]:
+        for name in 3 * NAMES[: len(files)]:
             began, usage = time.monotonic(), served.ask(name, messages)["usage"]
             seconds, busy = time.monotonic() - began, served.megabytes()
             while served.loaded():
