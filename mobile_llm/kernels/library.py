@@ -4,13 +4,11 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
-from gguf import GGMLQuantizationType as Type
-
 from mobile_llm.kernels import templates
 from mobile_llm.kernels.config import KernelConfig
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import CL, Kernel, defines, read
-from mobile_llm.kernels.unpack import Unpacker
+from mobile_llm.kernels.unpack import Unpacker, Variable
 from mobile_llm.weights.quants.layout import Layout
 
 
@@ -40,24 +38,27 @@ def _vocabulary(config: KernelConfig, vector: int) -> tuple[templates.Vocabulary
     return templates.vocabulary(("formulas.cl", *config.primitives), constants), constants
 
 
-def simple(config: KernelConfig, name: str, before: str = "", lanes: int = 0, /, **constants: int | str) -> Kernel:
-    """The kernel of ops/`name`.cl."""
-    if name in ("norm", "gate", "conv", "delta_rule", "top_peaks", "top_select", "read_bandwidth"):
-        return kernel(config, name, lanes, **constants)
-    text = defines(constants) + before + read(CL / f"ops/{name}.cl")
-    return Kernel(name, text, config.vector, lanes or config.lanes)
-
-
 def unpacker(config: KernelConfig, layout: Layout, cols: int | str) -> str:
+    """unpack.cl, for the CPU's matrix kernels."""
     constants: dict[str, int | str] = {"TILE": config.tile_rows, "COLS": cols}
     constants |= {"STEP": layout.step, "WORDS": layout.words}
+    type, word, j, group = Unpacker(layout, signed_dot=True), "word({})".format, Variable("j"), Variable("group")
     if quant := layout.quant:
         (low_bits, lowest_bit), *high = quant.planes
         constants |= {"FLOAT_BITS": 0, "HEADER": layout.header, "GROUP": quant.group, "ZERO": quant.zero}
         constants |= {"LOW_BITS": low_bits, "LOWEST_BIT": lowest_bit, "HIGH_BITS": high[0][0] if high else 0}
-        constants |= {"SIGNED": quant.signed, "LOOKUP": quant.lookup, "HAS_MINIMUM": quant.m is not None}
-        constants |= {"SLOT_BITS": quant.slot_bits, "FIRST_SLOT": layout.first_slot, "SUB_ZERO": quant.sub_zero}
-        constants |= {"UNIT": f"{quant.unit}f", "TABLE": ", ".join(Unpacker(layout, True).table) if quant.lookup else 0}
+        constants |= {"SIGNED": quant.signed, "LOOKUP": quant.lookup, "HAS_MINIMUM": type.has_minimum}
+        constants |= {"SLOT_BITS": quant.slot_bits}
+        unpacked = {
+            "SIGNED": type.quants(j, word),
+            "UNSIGNED": Unpacker(layout, signed_dot=False).quants(j, word),
+            "D": type.d(word(0)),
+            "M": type.m(word(0)),
+            "SCALE": type.scale(group, word(type.scale_word(group)), "d"),
+            "MINIMUM": type.minimum(group, word(type.minimum_word(group)), "m") if type.has_minimum else "0.0f",
+        }
     else:
-        constants |= {"FLOAT_BITS": 32 * layout.words // layout.step, "BRAIN_FLOAT": layout.type == Type.BF16}
-    return defines(constants) + read(CL / "unpack.cl")
+        constants |= {"FLOAT_BITS": 32 * layout.words // layout.step}
+        packed = word(Variable("i") * layout.words // layout.step)
+        unpacked = {"EVEN": type.float_weight(0, packed), "ODD": type.float_weight(1, packed)}
+    return defines(constants | {f"UNPACKED_{name}": code for name, code in unpacked.items()}) + read(CL / "unpack.cl")

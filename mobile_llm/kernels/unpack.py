@@ -1,7 +1,7 @@
 """How words in the layout of weights/quants/layout.py become quants and scales, as C expressions, for every family.
 
 The expressions hold for one row in a `uint`, and for many in a vector. They are written in the primitives
-byte_fields, low_half, high_half, unsigned_to_float, bits_to_float and look_up.
+byte_fields, low_half, high_half, unsigned_to_float, bits_to_float, times_less and look_up.
 """
 
 from collections.abc import Callable
@@ -116,7 +116,7 @@ class Unpacker:
     def quants(self, j: Index, word: Word) -> str:
         """Quants 4j to 4j + 3 of a block, one in each byte. `word` counts from the block's first."""
         if self.quant.lookup:
-            return f"look_up({word(j // 2)}, {j % 2})"
+            return f"look_up({word(j // 2)}, {j % 2}, (uint4)({', '.join(self.table)}))"
         if self.quant.signed:
             return f"({word(j)} ^ 0x80808080u)" if self.offset else word(j)
         planes = [
@@ -172,7 +172,7 @@ class Unpacker:
         if not self.has_sub_scales:
             return self._own_half(group, word)
         sub_scale = self._sub_scale(group, word, 0)
-        return f"({d} * ({sub_scale} - {self.quant.sub_zero}.0f))" if self.quant.sub_zero else f"({d} * {sub_scale})"
+        return f"times_less({d}, {sub_scale}, {zero}.0f)" if (zero := self.quant.sub_zero) else f"({d} * {sub_scale})"
 
     def minimum(self, group: Index, word: str, m: str) -> str:
         if not self.has_sub_scales:

@@ -52,7 +52,7 @@ class Bandwidth:
             runner.config = replace(runner.config, image=False)  # the kernel takes a plain buffer
             lanes, largest = runner.config.group, (runner.profile.max_alloc - SLACK) // MIB * MIB
             self.nbytes = min(self.nbytes, runner.profile.global_bytes // 4 // MIB * MIB)
-        kernel = library.simple(runner.config, "read_bandwidth", "", 1 << lanes.bit_length() - 1)
+        kernel = library.kernel(runner.config, "read_bandwidth", 1 << lanes.bit_length() - 1)
         sizes = {start: min(largest, self.nbytes - start) for start in range(0, self.nbytes, largest)}
         pieces = [Buffer("weights", size, partial(self._noise, start, size)) for start, size in sizes.items()]
 

@@ -49,7 +49,7 @@ class Conv(Op):
         weight = b.constant(b.pool.once(self, lambda: np.pad(self.weight.T, ((0, 0), (0, padded - self.width)))))
         ((history, _, _),) = b.state_buffers(self.state, 1, 4 * ring * padded)
         sizes = {"WIDTH": self.width, "PADDED": padded, "TAPS": taps, "RING": ring, "CHANNELS": CHANNELS}
-        kernel = library.simple(b.config, "conv", ACTIVATION=f"ACTIVATION_{self.activation}", **sizes)
+        kernel = library.kernel(b.config, "conv", ACTIVATION=f"ACTIVATION_{self.activation}", **sizes)
         out, across = b.new_floats(self), -(-self.width // CHANNELS)
         arguments: list[Argument] = [b.program.step, *b.floats(self.x), weight, history, b.page_table(self.state)]
         b.launch(kernel, [*arguments, out.buffer, out.stride], lambda n: (across, n.sequences, 1))

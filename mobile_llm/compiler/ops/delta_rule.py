@@ -95,7 +95,7 @@ class DeltaRule(Op):
         head_floats = key_size * values + RING * entry + values
         sizes |= {"VALUES": values, "ENTRY_FLOATS": entry, "HEAD_FLOATS": head_floats}
         sizes |= {"RING": RING, "REVOCABLE": REVOCABLE}
-        kernel = library.simple(b.config, "delta_rule", "", slices * columns, SLICES=slices, UNROLL=unroll, **sizes)
+        kernel = library.kernel(b.config, "delta_rule", slices * columns, SLICES=slices, UNROLL=unroll, **sizes)
         inputs: list[Argument] = [b.program.step, *(part for source in self.inputs for part in b.floats(source))]
         inputs += [b.constant(self.a), b.constant(self.dt_bias), float(self.eps)]
         out = b.new_floats(self)

@@ -52,8 +52,8 @@ class Head(Op):
                 stride = float_stride(piece.rows)
                 program.logits.append((Place(b.buffer("floats", 4 * stride * FEW_TOKENS), 0, stride), piece.rows))
             program.candidates.nbytes = FEW_TOKENS * len(parts) * TOP_SLOTS * 8
-        find_peaks = library.simple(b.config, "top_peaks", "", b.config.lanes_for(TOP_BINS // b.config.vector))
-        select = library.simple(b.config, "top_select", "", b.config.lanes_for(TOP_BINS))
+        find_peaks = library.kernel(b.config, "top_peaks", b.config.lanes_for(TOP_BINS // b.config.vector))
+        select = library.kernel(b.config, "top_select", b.config.lanes_for(TOP_BINS))
         for number, (piece, (out, rows)) in enumerate(zip(parts, program.logits, strict=True)):
             result: list[Argument] = [out.buffer, out.stride, b.nothing, 0]
             own = [replace(piece, first_row=0)]

@@ -24,5 +24,6 @@
 #define ACTIVATION_gelu_erf(x) ((x) * normal_cdf(x))
 #define ACTIVATION_gelu_quick(x) ((x) * sigmoid((x) * 1.702f))
 
-// For kernels/unpack.py: a field of each byte, moved down by `shift`, or up if that is negative.
+// For kernels/unpack.py. byte_fields is a field of each byte, moved down by `shift`, or up if that is negative.
+#define times_less(d, value, zero) (d * (value - zero))
 #define byte_fields(bits, shift, mask) (((shift) < 0 ? bits << -(shift) : bits >> (shift)) & mask * 0x01010101u)

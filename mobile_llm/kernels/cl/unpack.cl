@@ -1,5 +1,16 @@
-// Unpacks VECTOR neighbouring rows of any tensor type. weights/quants/layout.py has the layout and gives the constants.
-// `at` is the cursor of a step.
+// Unpacks VECTOR neighbouring rows of any tensor type, on a CPU. weights/quants/layout.py has the layout, and the
+// UNPACKED_ expressions come from kernels/unpack.py, as a GPU's do. `at` is the cursor of a step.
+
+#define low_half(pairs) widen_half(pairs, 0)
+#define high_half(pairs) widen_half(pairs, 1)
+#define bits_to_float(bits) as_floats(bits)
+#define unsigned_to_float(bits) to_floats(as_ints(bits))
+#define times_less(d, value, zero) MAD(d, value, d * -zero)  // exact, fused or not
+#ifdef BYTE_SHIFTS
+#define byte_fields byte_field
+#else
+#define byte_fields(packed, shift, mask) bit_field(packed, shift, mask * 0x01010101u)
+#endif
 
 #define STEPS ((int)CEIL_DIV((uint)COLS, STEP))
 #define NEXT_WORD (TILE / VECTOR)
@@ -14,11 +25,7 @@
 
 #if FLOAT_BITS
 
-INLINE floats weight(WEIGHTS weights, CURSOR at, int i) {
-    if (FLOAT_BITS == 32) return as_floats(word(i));
-    if (BRAIN_FLOAT) return as_floats(i % 2 ? word(i / 2) & 0xFFFF0000u : word(i / 2) << 16);
-    return widen_half(word(i / 2), i % 2);
-}
+INLINE floats weight(WEIGHTS weights, CURSOR at, uint i) { return i % 2 ? UNPACKED_ODD : UNPACKED_EVEN; }
 
 #else
 
@@ -28,55 +35,17 @@ INLINE floats weight(WEIGHTS weights, CURSOR at, int i) {
 #define BIASED (SIGNED && !SIGNED_DOT)
 #define OFFSET (BIASED ? 128 : ZERO)
 
-INLINE words plane(WEIGHTS weights, CURSOR at, int j, int bits, int lowest) {
-    words packed = word(j * bits / 8);
-    int shift = j * bits % 8 - lowest;
-#ifdef BYTE_SHIFTS
-    return byte_field(packed, shift, ((1u << bits) - 1) << lowest);
-#else
-    return bit_field(packed, shift, ((1u << bits) - 1) * 0x01010101u << lowest);
-#endif
-}
-
 // Quants 4j to 4j + 3 of a block, one in each byte.
-INLINE words quants(WEIGHTS weights, CURSOR at, int block, int j) {
+INLINE words quants(WEIGHTS weights, CURSOR at, int block, uint j) {
     at += (HEADER + block * (LOW_BITS + HIGH_BITS)) * NEXT_WORD;
-#if LOOKUP
-    return look_up(word(j / 2), j % 2, (uint4)(TABLE) ^ (BIASED ? 0x80808080u : 0u));
-#elif SIGNED
-    return BIASED ? word(j) ^ 0x80808080u : word(j);
-#elif HIGH_BITS
-    return plane(weights, at, j, LOW_BITS, LOWEST_BIT) | plane(weights, at + LOW_BITS * NEXT_WORD, j, HIGH_BITS, LOW_BITS);
-#else
-    return plane(weights, at, j, LOW_BITS, LOWEST_BIT);
-#endif
-}
-
-#if SLOT_BITS
-#define SLOTS (32 / SLOT_BITS)  // in a word
-#define SUB_BITS (HAS_MINIMUM ? SLOT_BITS / 2 : SLOT_BITS)
-
-INLINE floats sub_scale(WEIGHTS weights, CURSOR at, int group, int shift) {
-    uint slot = FIRST_SLOT + group;
-    words packed = word(slot / SLOTS);
-    words bits = bit_field(packed, slot % SLOTS * SLOT_BITS + shift, (1u << SUB_BITS) - 1);
-    return to_floats(as_ints(bits));
+    return SIGNED_DOT ? UNPACKED_SIGNED : UNPACKED_UNSIGNED;
 }
 
 // `group` counts through the step, whose first word has the halves d and m. Those come as step_d and step_m.
-INLINE floats scale_of(floats d, WEIGHTS weights, CURSOR at, int group) {
-    floats sub = sub_scale(weights, at, group, 0);
-    return SUB_ZERO ? MAD(d, sub, d * -(float)SUB_ZERO) : d * sub;  // exact, fused or not
-}
-INLINE floats minimum_of(floats m, WEIGHTS weights, CURSOR at, int group) { return m * sub_scale(weights, at, group, SUB_BITS); }
-#else
-INLINE floats scale_of(floats d, WEIGHTS weights, CURSOR at, int group) { return widen_half(word(0), group >= BLOCKS / 2); }
-INLINE floats minimum_of(floats m, WEIGHTS weights, CURSOR at, int group) { return widen_half(word(1), group >= BLOCKS / 2); }
-#endif
-
-// The sign of m is turned among the integers: a negated float keeps Mesa from fusing the products that follow.
-#define step_d (widen_half(word(0), 0) * UNIT)
-#define step_m widen_half(word(0) ^ 0x80000000u, 1)
+#define step_d UNPACKED_D
+#define step_m UNPACKED_M
+INLINE floats scale_of(floats d, WEIGHTS weights, CURSOR at, uint group) { return UNPACKED_SCALE; }
+INLINE floats minimum_of(floats m, WEIGHTS weights, CURSOR at, uint group) { return UNPACKED_MINIMUM; }
 
 INLINE void scales_under(floats d, floats m, floats *scales, floats *minima, WEIGHTS weights, CURSOR at, int block) {
 #pragma unroll
