@@ -26,15 +26,22 @@ PHONE_COLUMNS = 40
 @click.argument("model", required=False)
 @click.option("--report", "to_paste", is_flag=True, help="Benchmark the CPU and GPU too, and print one block to paste.")
 @options.device_options
+@click.option(
+    "--dump-kernels",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write the source of every kernel that was built.",
+)
 @options.json_option
-def command(model: str | None, as_json: bool, to_paste: bool, **flags: Any) -> None:
+def command(model: str | None, folder: Path | None, as_json: bool, to_paste: bool, **flags: Any) -> None:
     """Check the GPU driver, the kernels and the sensors. The report holds nothing personal.
 
     The kernels are those of MODEL, or without one those of a small Q4_0 model. No weights are loaded.
     """
     from concurrent.futures import ThreadPoolExecutor
 
-    from mobile_llm.apps import diagnosis
+    from mobile_llm.apps import diagnosis, kernel_dump
     from mobile_llm.power.sensors import sensor_report
     from mobile_llm.selection.effort import Effort
     from mobile_llm.selection.selector import Selector
@@ -45,6 +52,8 @@ def command(model: str | None, as_json: bool, to_paste: bool, **flags: Any) -> N
         report: Report = {"system": system(), "cpu": diagnosis.machine()}
         report["routes"] = diagnosis.driver_routes(terminal.progress)
         report |= {"devices": diagnosis.devices(selector), **diagnosis.decide(selector)}
+        if folder:
+            kernel_dump.dump_kernels(selector.programs, folder)
         report["bytes_per_second"] = diagnosis.memory_speeds(selector)
         report["sensors"] = [dataclasses.asdict(sensor) for sensor in sensors.result()]
     if to_paste:
