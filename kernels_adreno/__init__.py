@@ -81,7 +81,7 @@ def configs(profile: Profile) -> list[GPUConfig]:
         group=4 * WAVE if roomy else 2 * WAVE,
         prefill_tokens=16 if roomy else 8,
         chunk=512 if roomy else 256,
-        prefill_rows=8 if roomy else 4,
+        prefill_rows=8 if roomy and profile.shares_ram else 4,  # a desktop has more lanes than large tiles would fill
         few_rows=4 if roomy else 2,
     )
     return for_each_dot(plain, replace(plain, image=_has_images(profile)), profile, ("qcom", "khr"))

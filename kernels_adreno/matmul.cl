@@ -44,7 +44,8 @@ KERNEL void matmul(INPUTS wide, INPUTS inputs, {{ spans.arguments() }}) {
         {% endfor %}
         {% endfor %}
 
-        for (local const uint4 *at = stage, *end = stage + min(left, SPAN) / 4 * NEXT_X; at < end; at += UNROLL * NEXT_X, w += UNROLL * NEXT_W) {
+        local const uint4 *at = stage;
+        for (INPUT_CURSOR end = w + (uint)min(left, SPAN) / 4 * NEXT_W; w < end; at += UNROLL * NEXT_X, w += UNROLL * NEXT_W) {
             {% for j in range(UNROLL) %}
             {% for v in range(ROW_VECTORS) %}
             const uint4 w{{ v }}_{{ j }} = fetch_inputs(wide, w + {{ j * NEXT_W + v * APART }});

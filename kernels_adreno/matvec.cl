@@ -21,8 +21,8 @@ KERNEL void NAME(INPUTS x_q8, {{ work.arguments() }}) {
         {{ unpack.step_scales(type, weights) }}
         CURSOR body = at + {{ type.layout.header * unpack.NEXT }};
 
-        // For one token two blocks are written out, which keeps the texture unit busy while the first is multiplied.
-        {% set run = 2 if UNROLLED else 1 %}
+        // For one token a RUN of blocks is written out, which keeps the texture unit busy while the first is multiplied.
+        {% set run = [RUN, type.blocks] | min if UNROLLED else 1 %}
         {% set rolled = run < type.blocks %}
         {{ "for (uint run = 0; %d * run < min(blocks_left, %d); run++) " % (run, type.blocks) if rolled }}{
             {% for i in range(run) %}

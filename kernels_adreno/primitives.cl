@@ -16,6 +16,7 @@
 {% if HAS_HALF %}
 // For halves that may lose their subnormals.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define store_four_halves(v, pointer) *(global half4 *)(pointer) = (half4)((half)v.x, (half)v.y, (half)v.z, (half)v.w)
 #define four_halves(pairs) (float4)((float)as_half2(pairs.x).x, (float)as_half2(pairs.x).y, (float)as_half2(pairs.y).x, (float)as_half2(pairs.y).y)
 {% endif %}
 

@@ -5,8 +5,9 @@
 // A lane has 64 registers. For one token it has 4 rows, and unpacks half a block at a time. For a few it has 2 rows,
 // and unpacks the quants under one scale; each token passes by them in a branch of its own, so two tokens pay for two.
 //
-// Products start from the bits of the float LIFT, so they are that float plus their value, and one fused multiply-add
-// both converts and scales them. It is exact, as a scale has at most 19 significant bits.
+// For one token, products start from the bits of the float LIFT, so they are that float plus their value, and one fused
+// multiply-add both converts and scales them. It is exact, as a scale has at most 19 significant bits, so the bits are
+// those of a conversion and a product, which take fewer registers and serve a few tokens.
 {% import "gpu/slices.cl" as work with context %}
 {% import "gpu/unpack.cl" as unpack with context %}
 {% set LIFT = "12582912.0f" %}
@@ -19,27 +20,39 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
     {% call(type, weights) work.each_matrix() %}
     {% set step_size = type.layout.words * unpack.NEXT %}
     CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ step_size }};
-    global const uint4 *x = x_q8 + (slice * {{ type.blocks }} * next_block + 3 * token);
+    const uint stride = slices * {{ step_size * 4 * VECTOR }};
 
-    for (int blocks_left = (cols >> 5) - slice * {{ type.blocks }}; blocks_left > 0; blocks_left -= slices * {{ type.blocks }}) {
-        {{ unpack.step_scales(type, weights) }}
+    {% if TOKENS == 1 %}
+    // One token has registers for a second cursor, which saves working its address out at each step.
+    global const uint4 *x_at = at_byte(uint4, x_q8, 16 * (slice * {{ type.blocks }} * next_block + 3 * token));
+    const uint x_bytes = slices * {{ 16 * type.blocks }} * next_block, blocks = slices * {{ type.blocks }};
+    for (int blocks_left = (cols >> 5) - slice * {{ type.blocks }}; blocks_left > 0; blocks_left -= blocks) {
+        global const uint4 *x = x_at;
+    {% else %}
+    for (uint first = slice * {{ type.blocks }}; 32 * first < cols; first += slices * {{ type.blocks }}) {
+        global const uint4 *x = at_byte(uint4, x_q8, 16 * (first * next_block + 3 * token));
+        const int blocks_left = cols / 32u - first;
+    {% endif %}
+        {{ unpack.step_scales(type, weights) if UNROLLED }}
         CURSOR body = at + {{ type.layout.header * unpack.NEXT }};
 
         // For one token the blocks are written out, so that every shift is a constant.
         {% for block in (range(type.blocks) if UNROLLED else [Variable("block")]) %}
         {{ "for (uint block = 0; block < min(blocks_left, %d); block++) " % type.blocks if not UNROLLED }}{
+            {{ unpack.step_scales(type, weights) if not UNROLLED }}
             {% for g in range(type.groups) %}
             {% set halves = [0, 1] if type.groups == 1 else [g] %}
             {% if TOKENS > 1 %}
             {{ unpack.quants(type, weights, 4 * g, 4 * halves | length, for_inputs=true) }}
             {{ unpack.scales(type, weights, block, g) }}
-            const floats drop{{ g }} = scale{{ g }} * -LIFT;
             {% endif %}
 
             {% for t in range(TOKENS) %}
             {{ "if (count > %d) " % t if t }}{
+                {% if type.offset or TOKENS == 1 %}
                 const uint4 metadata = x[{{ 3 * t + 2 }}];
-                ints products = as_int(LIFT){{ " - %d * %s" % (type.offset, unpack.input_sum(type, "metadata", g)) if type.offset }};
+                {% endif %}
+                ints products = {{ "as_int(LIFT)" if TOKENS == 1 else 0 }}{{ " - %d * %s" % (type.offset, unpack.input_sum(type, "metadata", g)) if type.offset }};
                 {% for half in halves %}
                 {% if TOKENS == 1 %}
                 {{ unpack.quants(type, weights, 4 * half, 4, for_inputs=true) }}
@@ -49,11 +62,15 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
                 products.{{ row }} = {{ unpack.dot_half(half, row, "x%d" % half, "products." ~ row) }};
                 {% endfor %}
                 {% endfor %}
+                {% if not type.offset and TOKENS > 1 %}
+                const uint4 metadata = x[{{ 3 * t + 2 }}];
+                {% endif %}
                 {% if TOKENS == 1 %}
                 {{ unpack.scales(type, weights, block, g) }}
-                const floats drop{{ g }} = scale{{ g }} * -LIFT;
+                floats scaled = fma(as_floats(products), scale{{ g }}, scale{{ g }} * -LIFT);
+                {% else %}
+                floats scaled = to_floats(products) * scale{{ g }};
                 {% endif %}
-                floats scaled = fma(as_floats(products), scale{{ g }}, drop{{ g }});
                 {% if type.has_minimum %}
                 scaled = fma(minimum{{ g }}, (floats){{ unpack.float_input_sum(type, "metadata", g) }}, scaled);
                 {% endif %}
@@ -61,10 +78,10 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
             }
             {% endfor %}
             {% endfor %}
-            body += {{ type.block_words * unpack.NEXT }}, x += next_block;
+            body += {{ type.block_words * unpack.NEXT }}, x = at_byte(uint4, x, 16 * next_block);
         }
         {% endfor %}
-        at += slices * {{ step_size }}, x += (slices - 1) * {{ type.blocks }} * next_block;
+        at = advanced(at, stride){{ ", x_at = at_byte(uint4, x_at, x_bytes)" if TOKENS == 1 }};
     }
     {% endcall %}
 }

@@ -21,6 +21,7 @@
 {% if HAS_HALF %}
 // Mali keeps subnormals, and converts either half of a register in one instruction.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define store_four_halves(v, pointer) *(global half4 *)(pointer) = (half4)((half)v.x, (half)v.y, (half)v.z, (half)v.w)
 #define low_half(bits) (float)as_half2(bits).x
 #define high_half(bits) (float)as_half2(bits).y
 {% endif %}
@@ -32,5 +33,6 @@
 #define WEIGHTS read_only image2d_t
 #define CURSOR uint
 #define seek(weights, index) (index)
+#define advanced(cursor, bytes) (cursor + (bytes) / (4 * VECTOR))
 #define fetch(weights, cursor) of_texel(read_imageui(weights, (int2)((cursor) % {{ texels }}u, (cursor) / {{ texels }}u)))
 {% endif %}

@@ -5,20 +5,24 @@
     kernel_costs.py --update   # make these counts the baseline
     kernel_costs.py --spills   # compile what tuning can choose, for all six GPUs or for those named
 
-Decode is in instructions a weight: "loop" has all the loops along the columns, each times its turns, and "whole" adds
-the rest of the kernel once, for a matrix of 4096 x 4096. Prefill is the share of dot products in those loops.
+Decode is in instructions a weight, for a matrix of 4096 x 4096: "loop" has the loops along the columns, and "whole"
+adds the rest of the kernel. "few" is the same for each token of a step of 8. Prefill is the share of dot products in
+all that the products of one layer of the 3B shape run for 512 tokens, with quantising and widening.
+Each instruction counts once for every turn of its loops, on whichever side of a branch it lies.
 Exits 1 if a kernel fails to compile, spills, or costs more than its baseline. Results are cached by source.
 """
 
 import argparse
 import hashlib
 import json
+import math
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +34,10 @@ from mobile_llm.compiler import compile_graph, ops
 from mobile_llm.device.profile import Profile
 from mobile_llm.graph import Graph
 from mobile_llm.kernels import abi, families, gpu_products
-from mobile_llm.kernels.config import MatrixShape
+from mobile_llm.kernels.config import FEW_TOKENS, MatrixShape
 from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.kernels.source import Kernel
+from mobile_llm.kernels.widening import SPAN
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
@@ -41,10 +46,14 @@ HERE = Path(__file__).resolve().parent
 BASELINE = HERE / "kernel_costs.json"
 TABLE_GPUS = ("adreno-740", "mali-g610")
 NEAREST_PHONE = {"adreno-660": "adreno-650", "mali-g57": "mali-g77"}
-PREFILL_TYPES = (Type.Q4_0, Type.Q4_K, Type.Q8_0)
+PREFILL_TYPES = (Type.Q4_0, Type.Q4_K, Type.Q6_K, Type.Q8_0)
 HARDEST_TYPES = (Type.Q4_0, Type.Q5_K, Type.Q6_K)  # both blocks written out; minima and two planes; two groups
 ATTENTION_CASES = ((64, 3, "f16"), (64, 7, "q4_0"), (96, 1, "f16"), (128, 4, "q8_0"), (128, 8, "f16"), (256, 8, "f16"))
 SIZE = 4096
+PREFILL_TOKENS = 512
+# A layer's products: rows, columns, a token's outliers, and the share of the columns in which some token has one.
+# The last two are the means over the layers of SmolLM2-1.7B Q4_0, on 512 tokens of prose.
+LAYER = ((5120, 3072, 3.8, 0.009), (3072, 3072, 1.9, 0.097), (16384, 3072, 0.5, 0.006), (3072, 8192, 9.9, 0.18))
 TOLERANCE = 0.02
 BATCH = 12  # programs for one start of the compiler
 
@@ -70,8 +79,9 @@ def profile_of(gpu: str) -> Profile:
 
 
 def configs_of(gpu: str) -> list[GPUConfig]:
+    """Mesa lacks Mali's matrix instruction."""
     profile = profile_of(gpu)
-    return families.configs(profile.family, profile)
+    return [config for config in families.configs(profile.family, profile) if not getattr(config, "matrix", False)]
 
 
 def compiled(gpu: str, sources: list[str], jobs: int = 1) -> list[Figures]:
@@ -102,8 +112,8 @@ def compiled(gpu: str, sources: list[str], jobs: int = 1) -> list[Figures]:
     return [errors.get(path) or json.loads(path.read_text()) for path in paths]
 
 
-def loop_costs(code: list[str], dots_in_step: int) -> tuple[int, int]:
-    """The instructions that a step of the columns runs, and all those outside its loop."""
+def loops_of(code: list[str]) -> list[tuple[int, int]]:
+    """Where each starts and ends, outer ones before those inside them."""
     labels = {line[:-1]: at for at, line in enumerate(code) if line.endswith(":")}
     ends: dict[int, int] = {}
     for at, line in enumerate(code):
@@ -111,40 +121,86 @@ def loop_costs(code: list[str], dots_in_step: int) -> tuple[int, int]:
             start = labels[jump[1]] if jump[1] else at + 1 + int(jump[2])
             if start <= at:
                 ends[start] = at + 1
+    return sorted(ends.items())
 
-    def count(start: int, end: int) -> Figures:
-        return phone_isa.loop_figures([(start, end)], code, r"dp4acc|^IDP", "$^")
 
-    step, *inner = [found for span in sorted(ends.items()) if (found := count(*span))["loop_dots"]]
-    again = sum(loop["loop"] * (dots_in_step // loop["loop_dots"] - 1) for loop in inner)
-    if len(inner) > 1 or (not inner and step["loop_dots"] != dots_in_step):
-        raise ValueError("the kernel's loops are not those of a step and its blocks")
-    return step["loop"] + again, count(0, len(code))["loop"] - step["loop"]
+def executed(code: list[str], turns: Sequence[float]) -> float:
+    """The instructions that a lane runs, given the turns of each of loops_of(code)."""
+    times = np.array([phone_isa.issues(line) for line in code], float)
+    for (start, end), count in zip(loops_of(code), turns, strict=True):
+        times[start:end] *= count
+    return float(times.sum())
 
 
 def matrix(config: GPUConfig, types: tuple[Type, ...], bucket: int, **features: Any) -> tuple[Kernel, MatrixShape]:
     layouts = tuple(map(layout_of, types))
-    shape = config.matrix_shape(list(layouts), SIZE, SIZE, bucket)
+    shape = config.matrix_shape(list(layouts), SIZE, SIZE, bucket, "activation" in features)
     return gpu_products.matvec(config, layouts, shape, bucket, **features), shape
 
 
+def matvec_costs(config: GPUConfig, type: Type, bucket: int, codes: Sequence[list[str]]) -> Figures:
+    """For each weight and token. The loops with dot products are that of the steps, and perhaps one of their blocks."""
+    (code,), layout, shape = codes, layout_of(type), matrix(config, (type,), bucket)[1]
+    loops, run = loops_of(code), config.decode_blocks if bucket == 1 else 1
+    along = [loop for loop in loops if sum(map(phone_isa.is_dot, code[slice(*loop)])) >= 16]
+    turns = dict(zip(along, (layout.steps(SIZE) / shape.slices, layout.step / 32 / run), strict=False))
+    rest = executed(code, [0 if loop in turns else 1 for loop in loops])
+    whole = executed(code, [turns.get(loop, 1) for loop in loops])
+    products = SIZE / shape.slices * shape.vector * shape.tokens
+    return {"loop": (whole - rest) / products, "whole": whole / products}
+
+
+def prefill_instructions(config: GPUConfig, type: Type, codes: Sequence[list[str]]) -> float:
+    """For each token, in the products of a layer. `codes` are those of quantize_spans, widen and matmul."""
+    (quantize, widen, matmul), layout, shape, total = codes, layout_of(type), config.prefill_shape(), 0.0
+    for rows, cols, outliers, marked in LAYER:
+        spans, slices = cols / SPAN, config.span_slices
+        own, sixteens = spans / slices, SPAN / 16
+        total += slices * executed(quantize, [1, own, sixteens, own, sixteens, own, sixteens, outliers * 16 / cols])
+        steps = [own, SPAN / layout.step]
+        loud = [config.row_tile / 4, 0, 1, 1, 1]
+        turns = [*steps, *steps, *steps, layout.step / 32, own, SPAN / 32, 32 * marked, *loud]
+        total += rows / 4 * slices * executed(widen, turns) / PREFILL_TOKENS
+        staging = [math.ceil(gpu_products.SPAN_ROWS * shape.tokens / 4 / 64)] * (config.family == "adreno")
+        tile = shape.vector // 4 * shape.tokens
+        turns = [spans, *staging, SPAN / 4 / config.prefill_words, *[outliers] * tile]
+        total += rows / 4 * executed(matmul, turns) / tile
+    return total
+
+
+def prefill_kernels(config: GPUConfig, type: Type) -> list[Kernel]:
+    widen = gpu_products.widen(config, layout_of(type))
+    return [gpu_products.quantize_spans(config)[0], widen, gpu_products.matmul(config)[0]]
+
+
 def table(gpu: str, config: GPUConfig, decode: tuple[Type, ...], prefill: tuple[Type, ...], jobs: int = 1) -> Figures:
-    rows = [(type, 1) for type in decode] + [(type, config.chunk) for type in prefill]
-    kernels = [matrix(config, (type,), bucket) for type, bucket in rows]
-    results = compiled(gpu, [config.program(kernel) for kernel, _ in kernels], jobs)
+    kernels = {f"matvec_{type.name}": [matrix(config, (type,), 1)[0]] for type in decode}
+    kernels |= {f"few_{type.name}": [matrix(config, (type,), FEW_TOKENS)[0]] for type in prefill}
+    kernels |= {f"prefill_{type.name}": prefill_kernels(config, type) for type in prefill}
+    every = [kernel for own in kernels.values() for kernel in own]
+    results = dict(zip(every, compiled(gpu, [kernel.text for kernel in every], jobs), strict=True))
     figures: Figures = {}
-    for (type, bucket), (kernel, shape), result in zip(rows, kernels, results, strict=True):
-        if problem := problem_of(result):
-            figures[kernel.name] = {"problem": problem}
-            continue
-        layout = layout_of(type)
-        weights = layout.step * shape.vector
-        dots = weights // 4 * shape.tokens
-        loop, rest = loop_costs(result["code"], dots)
-        whole = loop + rest / (layout.steps(SIZE) / shape.slices)
-        own = {"loop": loop / weights, "whole": whole / weights} if bucket == 1 else {"dots": dots / loop}
-        figures[kernel.name] = {name: round(value, 3) for name, value in own.items()}
-        figures[kernel.name]["registers"] = result["registers"]
+
+    def note(name: str, measure: Callable[[list[list[str]]], Figures]) -> None:
+        own = [results[kernel] for kernel in kernels[name]]
+        if problem := "; ".join(filter(None, map(problem_of, own))):
+            figures[name] = {"problem": problem}
+            return
+        found = measure([result["code"] for result in own])
+        figures[name] = {key: round(value, 3) for key, value in found.items()} | {"registers": own[-1]["registers"]}
+
+    def prefill_costs(type: Type, codes: list[list[str]]) -> Figures:
+        instructions = prefill_instructions(config, type, codes)
+        return {
+            "dots": sum(rows * cols for rows, cols, _, _ in LAYER) / 4 / instructions,
+            "millions": instructions / 1e6,
+        }
+
+    for type in decode:
+        note(f"matvec_{type.name}", partial(matvec_costs, config, type, 1))
+    for type in prefill:
+        note(f"few_{type.name}", partial(matvec_costs, config, type, FEW_TOKENS))
+        note(f"prefill_{type.name}", partial(prefill_costs, type))
     return figures
 
 
@@ -173,7 +229,7 @@ def other_kernels(config: GPUConfig) -> Iterator[tuple[str, Kernel]]:
     branch = ops.Matmul(attended, (replace(head, shape=(2048, 256)),))
     graph = ops.with_head(ops.Norm(ops.Add(x, ops.Norm(branch, ones, 1e-6)), ones, 1e-6), head)
     for launch in compile_graph(graph, config, 4096, "f16", 1 << 30).launches:
-        if not launch.kernel.name.startswith("mat"):
+        if not launch.kernel.name.startswith(("mat", "widen", "quantize")):
             yield launch.kernel.name, launch.kernel
     for size, sharing, kv in ATTENTION_CASES:
         heads = ops.Input("heads", size * (sharing + 2)).split(size * sharing, size, size)
@@ -186,7 +242,12 @@ def other_kernels(config: GPUConfig) -> Iterator[tuple[str, Kernel]]:
 
 def matrix_kernels(config: GPUConfig, types: tuple[Type, ...]) -> Iterator[tuple[str, Kernel]]:
     """Each type in each bucket, and the joined kernels of a Q4_K_M file."""
-    kernels = [matrix(config, (type,), bucket)[0] for type in types for bucket in config.buckets]
+    kernels = [matrix(config, (type,), bucket)[0] for type in types for bucket in config.buckets[:-1]]
+    for type in types:
+        if type in QUANTS:
+            kernels += prefill_kernels(config, type)
+        else:
+            kernels.append(gpu_products.matvec(config, (layout_of(type),), config.float_shape(), config.chunk))
     kernels.append(matrix(config, (Type.Q4_K, Type.Q6_K), 1, bias=True)[0])
     for bucket in config.buckets[:-1]:
         kernels.append(matrix(config, (Type.Q4_K,) * 2, bucket, activation="silu", forms=abi.AS_Q8)[0])
@@ -230,7 +291,7 @@ def main() -> int:
         else:
             figures = table(gpu, configs_of(gpu)[0], tuple(QUANTS), PREFILL_TYPES, args.jobs)
             for name, own in figures.items():
-                print(f"{gpu:11} {name:14}", *(f"{measure} {value:<6}" for measure, value in own.items()))
+                print(f"{gpu:11} {name:15}", *(f"{measure} {value:<6}" for measure, value in own.items()))
             if args.update:
                 baseline[gpu] = figures
                 BASELINE.write_text(json.dumps(baseline, indent=1) + "\n")

@@ -19,7 +19,6 @@ from mobile_llm.kernels.gpu import GPUConfig
 from mobile_llm.weights.quants.layout import BLOCK
 
 MOST_PARTS = 3  # matrices in one launch
-WIDENED_BYTES = 56 << 20  # the most scratch memory for widened weights
 
 
 def side_by_side(
@@ -154,7 +153,7 @@ def matmul(
         _read_as_images(b, [wide, spans.inputs])
 
     row_bytes = gpu_products.span_bytes(cols) + 2 * cols
-    most = max(1, min(WIDENED_BYTES, b.max_alloc) // row_bytes // tile) * tile
+    most = max(1, min(config.widened_bytes, b.max_alloc) // row_bytes // tile) * tile
     for part in parts:
         rows = round_up(-(-part.rows // -(-part.rows // most)), tile)
         for start in range(0, part.rows, rows):

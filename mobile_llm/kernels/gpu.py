@@ -55,6 +55,8 @@ class GPUConfig(KernelConfig):
     few_rows: int = 2  # of a lane, for 2 to 16 tokens
     float_tokens: int = 4  # of a lane in prefill, against weights that are floats
     span_slices: int = 4  # lanes that share a row or a token when it is rounded to int8
+    widened_bytes: int = 56 << 20  # the most scratch memory for widened weights
+    decode_blocks: int = 2  # that Adreno's kernel writes out for one token
     most_slices: int = 16
     loads_ahead: int = 4  # of attention, which hide the time that each takes
     vector: int = 4
@@ -71,6 +73,8 @@ class GPUConfig(KernelConfig):
         desktop = {
             "loads_ahead": 8,
             "span_slices": 16,
+            "widened_bytes": 256 << 20,
+            "decode_blocks": 8,
             "chunk": 512,
             "most_splits": min(max(32, 4 * profile.compute_units), 512),
         }

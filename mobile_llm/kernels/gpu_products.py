@@ -47,6 +47,7 @@ def matvec(
         VECTOR=shape.vector,
         GATED_ROWS=shape.rows if activation else 0,
         TOKENS=shape.tokens,
+        RUN=config.decode_blocks,
         UNROLLED=bucket == 1 and config.dot != "float",
         FORMS=forms,
         GATED=bool(activation),

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Type
 from support.backends import on_paths, open_path
 from support.op_checks import float_tensor, graph_with, kernel_values, random_tensor
 
-from mobile_llm.compiler import gpu_products, ops
+from mobile_llm.compiler import ops
 from mobile_llm.weights.tensor import Tensor
 
 FAMILIES = on_paths("generic", slow=["adreno", "mali"])
@@ -18,9 +18,9 @@ def quantised(values, type=Type.Q8_0):
     return Tensor.from_array("w", type, values.shape, gguf.quants.quantize(values.astype(np.float32), type))
 
 
-def prefilled(path, x, weights, steps=(64,)):
+def prefilled(path, x, weights, steps=(64,), max_alloc=1 << 30):
     product = ops.Matmul(ops.Embed(float_tensor(x)), (weights,))
-    backend = open_path(graph_with([product]), path, share=False)
+    backend = open_path(graph_with([product]), path, max_alloc=max_alloc, share=False)
     if not backend.config.in_groups:
         pytest.skip("only for GPUs")
     return kernel_values(backend, [product], list(range(TOKENS)), steps)[product]
@@ -65,9 +65,8 @@ def test_no_sum_overflows_when_scales_fall_steeply(path):
 
 
 @FAMILIES
-def test_bits_depend_on_neither_chunks_nor_slabs(path, monkeypatch):
+def test_bits_depend_on_neither_chunks_nor_slabs(path):
     rng = np.random.default_rng(2)
     x, weights = rng.standard_t(2, (TOKENS, 768)), random_tensor(Type.Q6_K, ROWS, 768, rng)
     whole = prefilled(path, x, weights)
-    monkeypatch.setattr(gpu_products, "WIDENED_BYTES", 1)
-    assert np.array_equal(prefilled(path, x, weights, (17, 50, 34)), whole)
+    assert np.array_equal(prefilled(path, x, weights, (17, 50, 34), max_alloc=300_000), whole)

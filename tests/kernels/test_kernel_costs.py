@@ -55,7 +55,7 @@ def test_attention_has_one_group_for_each_kv_head_and_split(gpu):
 
 
 @GPUS
-@pytest.mark.parametrize(("type", "most"), [("Q4_0", 23), ("Q4_K_M", 28)])
+@pytest.mark.parametrize(("type", "most"), [("Q4_0", 21), ("Q4_K_M", 26)])
 def test_a_model_needs_few_programs(gpu, type, most):
     launches = lowered(gpu, RandomFile("1B", type, layers=8)).launches
     assert len({launch.kernel for launch in launches}) <= most
@@ -78,7 +78,7 @@ def test_every_family_fits_every_phone(family, phone):
 
 def test_a_block_loop_counts_once_for_each_turn():
     code = ["mov", "l1:", "add", "l2:", "(rpt2)and", "dp4acc", "nop", "jump #l2", "mul", "jump #l1", "end"]
-    assert costs.loop_costs(code, dots_in_step=8) == (3 + 8 * 5, 2)
+    assert costs.executed(code, [3, 8]) == 2 + 3 * (3 + 8 * 5)
 
 
 def test_regressions_are_found():

@@ -69,6 +69,7 @@
 #define WEIGHTS global const words *restrict
 #define CURSOR global const words *
 #define seek(weights, index) (weights + (index))
+#define advanced(cursor, bytes) (CURSOR)at_byte(uchar, cursor, bytes)
 #define fetch(weights, cursor) *(cursor)
 #define fetch_inputs(inputs, cursor) *(cursor)
 
@@ -98,7 +99,8 @@
 #define dot_four_rows(w, inputs, sums) (int4)({% for c in "xyzw" %}dot_word(w.{{ c }}, inputs, sums.{{ c }}){{ ", " if not loop.last }}{% endfor %})
 
 // A 32-bit offset in bytes from an argument is the cheapest address on both vendors' GPUs.
-#define at_byte(type, buffer, offset) (global type *)((global uchar *)buffer + (uint)(offset))
+#define at_byte(type, buffer, offset) (global type *)((global uchar *)(buffer) + (uint)(offset))
 #define four_halves(pairs) (float4)(low_half(pairs.x), high_half(pairs.x), low_half(pairs.y), high_half(pairs.y))
+#define store_four_halves(v, pointer) vstorea_half4(v, 0, pointer)
 #define word_mad(a, b, c) ((a) * (b) + (c))
 #define small_mad(a, b, c) word_mad(a, b, c)  // for a and b that fit 24 bits with their signs

@@ -13,6 +13,10 @@ for (int span = slice; span * SPAN < cols; span += SLICES) {
 }
 {% endmacro %}
 
+{% macro without_outliers(four) -%}
+    (float4)({% for c in "xyzw" %}fabs({{ four }}.{{ c }}) > bar ? 0.0f : {{ four }}.{{ c }}{{ ", " if not loop.last }}{% endfor %})
+{%- endmacro %}
+
 KERNEL void quantize_spans(global const int *step, global const float4 *restrict x, int x_stride, int cols,
                            global uint *inputs, global uint2 *outliers, global uint *wanted, global uint *next_wanted,
                            int mask_words) {
@@ -35,18 +39,16 @@ KERNEL void quantize_spans(global const int *step, global const float4 *restrict
     float square = 0.0f;
     int count = 0;
     {% call each_span() %}
-    float peak = 0.0f;
+    float4 peaks = 0.0f;
     for (; from < end; from += 4) {
         {% for i in range(4) %}
         const float4 some{{ i }} = fabs(from[{{ i }}]);
+        peaks = fmax(peaks, {{ without_outliers("some%d" % i) }});
+        count += {% for c in "xyzw" %}(some{{ i }}.{{ c }} > bar){{ ";" if loop.last else " + " }}{% endfor %}
+
         {% endfor %}
-        const float4 most = fmax(fmax(some0, some1), fmax(some2, some3));
-        if (largest_of(most) <= bar) peak = fmax(peak, largest_of(most));
-        else for (global const float *one = (global const float *)from; one < (global const float *)(from + 4); one++) {
-            if (fabs(*one) > bar) count++;
-            else peak = fmax(peak, fabs(*one));
-        }
     }
+    const float peak = largest_of(peaks);
     rows[PEAK_ROW * TOKEN_TILE] = as_uint(peak);
     square += peak * peak;
     {% endcall %}
@@ -69,15 +71,11 @@ KERNEL void quantize_spans(global const int *step, global const float4 *restrict
         {% for i in range(4) %}
         float4 some{{ i }} = from[{{ i }}];
         {% endfor %}
-        const float4 most = fmax(fmax(fabs(some0), fabs(some1)), fmax(fabs(some2), fabs(some3)));
-        if (largest_of(most) > bar) for (uint column = 4 * (from - x), last = column + 16; column < last; column++) {
-            const float value = *at_byte(float, x, 4 * column);
-            if (!(fabs(value) > bar)) continue;
-            outliers[slot++] = (uint2)(2 * ROW_TILE * column, as_uint(value));
-            atomic_or(wanted + (column >> 5), 1u << (column & 31));
-        }
+        uint apart = 0;
         {% for i in range(4) %}
-        some{{ i }} = (float4)({% for c in "xyzw" %}fabs(some{{ i }}.{{ c }}) > bar ? 0.0f : some{{ i }}.{{ c }}{{ ", " if not loop.last }}{% endfor %});
+        apart |= {% for c in "xyzw" %}(fabs(some{{ i }}.{{ c }}) > bar ? {{ 2 ** (4 * i + loop.index0) }}u : 0u){{ ";" if loop.last else " | " }}{% endfor %}
+
+        some{{ i }} = {{ without_outliers("some%d" % i) }};
         // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
         const uint4 lifted{{ i }} = as_uint4(MAD(some{{ i }}, (float4)inverse, (float4)12582912.0f));
         word[{{ i }} * TOKEN_TILE] = pack_bytes(lifted{{ i }});
@@ -85,6 +83,11 @@ KERNEL void quantize_spans(global const int *step, global const float4 *restrict
         total += sum_of(lifted{{ i }}) - 4u * 0x4B400000u;
         {% endif %}
         {% endfor %}
+        for (; apart; apart &= apart - 1) {
+            const uint column = 4 * (uint)(from - x) + 31 - clz(apart & -apart);
+            *at_byte(uint2, outliers, 8 * slot++) = (uint2)(2 * ROW_TILE * column, *at_byte(uint, x, 4 * column));
+            atomic_or(at_byte(uint, wanted, column / 32 * 4), 1u << column % 32);
+        }
     }
     rows[OFFSET_ROW * TOKEN_TILE] = as_uint(-128.0f * (float)(int)total);
     {% endcall %}

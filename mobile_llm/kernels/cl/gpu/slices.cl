@@ -75,7 +75,8 @@ for (int i = lane; i < count * {{ GATED_ROWS // 32 }}; i += LANES) {
     {% if SOFTCAP %}
     total = softcap(total, cap);
     {% endif %}
-    global float *destination = out + ({{ RESULT_TOKEN }} + (i >> vector_bits)) * out_stride + column + own;
+    const int own_token = {{ RESULT_TOKEN }}{{ " + (i >> vector_bits)" if TOKENS > 1 }};
+    global float *destination = at_byte(float, out, 4 * (own_token * out_stride + column + own));
     store_some(total, destination, rows - own);
 {% endcall %}
 {% endif %}

@@ -84,10 +84,9 @@ const floats m = (floats)({% for row in ROWS %}{{ type.m("header." ~ row) }}{{ "
 {% endif %}
 {% endmacro %}
 
-{# Declares scale{g} and, if the type has one, minimum{g}, for group g of a block, which is a number or a Variable;
-   or for the step's `group`. #}
-{% macro scales(type, weights, block, g, group=none) %}
-{% set group = group or block * type.groups + g %}
+{# Declares scale{g} and, if the type has one, minimum{g}, for group g of a block, which is a number or a Variable. #}
+{% macro scales(type, weights, block, g) %}
+{% set group = block * type.groups + g %}
 {% set scale_word, minimum_word = type.scale_word(group), type.minimum_word(group) %}
 const words scale_bits{{ g }} = {% if scale_word == 0 %}header{% else %}fetch({{ weights }}, at + {{ scale_word * NEXT }}){% endif %};
 const floats scale{{ g }} = (floats)({% for row in ROWS %}{{ type.scale(group, "scale_bits%d.%s" % (g, row), "d." ~ row) }}{{ ", " if not loop.last }}{% endfor %});

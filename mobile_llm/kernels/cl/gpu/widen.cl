@@ -68,7 +68,7 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
     const float4 mean = {{ layout.of_all_slices("roots", "vector", VECTORS) }} * (32.0f / cols), bar = QUIET_RATIO * mean * mean;
 
     // Each span's peak, but for its loud blocks. The loudest counts a little toward the unit, so that it fits a half.
-    float4 square = loudest * loudest * (1.0f / SPAN);
+    float4 square = loudest * loudest * (1.0f / SPAN) + (mean - mean);
     uint any_loud = 0;
     for (uint span = slice; span < spans; span += SLICES) {
         float4 most = 0.0f;
@@ -84,15 +84,63 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
     }
     louds[lane] = any_loud, squares[lane] = square;
     sync_global();
-    // All that is written is counted in this unit. mean - mean keeps a NaN or an infinity in sight.
-    const float4 unit = {{ layout.least_scale(layout.of_all_slices("squares", "vector", VECTORS)) }} + (mean - mean), units = 1.0f / unit;
+    // All that is written is counted in this unit. A value less itself keeps a NaN or an infinity in sight.
+    square = {{ layout.of_all_slices("squares", "vector", VECTORS) }};
+    const float4 unit = {{ layout.least_scale("square") }} + (square - square), units = 1.0f / unit;
     if (slice == 0) {
         wide[UNIT_ROW * VECTORS + vector] = as_uint4(unit);
         wide[ANY_LOUD_ROW * VECTORS + vector] = (uint4){{ layout.of_all_slices("louds", "vector", VECTORS) }};
     }
 
+    // The exact weights.
+    for (uint span = slice; span < spans; span += SLICES) {
+        uint loud = wide[(span * SPAN_ROWS + LOUD_ROW) * VECTORS + vector].x;
+        for (uint number = span * (SPAN / 32), end = min(number + SPAN / 32, (uint)cols / 32); number < end; number++, loud >>= 1) {
+            const uint columns = loud & 1 ? ~0u : *at_byte(uint, wanted, 4 * number), block = number % {{ type.blocks }};
+            if (!columns) continue;
+            CURSOR at = row_start + number / {{ type.blocks }} * {{ type.layout.words * unpack.NEXT }};
+            CURSOR body = at + ({{ type.layout.header }} + block * {{ type.block_words }}) * {{ unpack.NEXT }};
+            {{ unpack.step_scales(type, "weights") }}
+            {% for g in range(type.groups) %}
+            {{ unpack.scales(type, "weights", Variable("block"), g) }}
+            {% endfor %}
+            {% set own = ("{0}0" if type.groups == 1 else "(i < 16 ? {0}0 : {0}1)").format %}
+            for (uint left = columns; left;) {
+                const uint i = 31 - clz(left), j = i / 4, byte = i % 4;
+                left ^= 1u << i;
+                {% for index in type.quant_words_of(Variable("j")) %}
+                const uint4 plane{{ loop.index0 }} = fetch(weights, body + {{ index * unpack.NEXT }});
+                {% endfor %}
+                const float4 levels = (float4)({% for r in "xyzw" %}{{ type.level(Variable("j"), Variable("byte"), ["plane0." ~ r, "plane1." ~ r]) }}{{ ", " if not loop.last }}{% endfor %});
+                const float4 weight = (levels * {{ own("scale") }}{{ " + " ~ own("minimum") if type.has_minimum }}) * units;
+                store_four_halves(weight, at_byte(half, exact, 8 * ((32 * number + i) * VECTORS + vector)));
+            }
+        }
+    }
+    sync_global();
+
+    // For the loud blocks, the lanes share out the tokens. About one vector of rows in 200 has any.
+    for (uint v = 0, left = rows - group_x * ROW_TILE; 4 * v < min(left, (uint)ROW_TILE); v++) {
+        for (int token = lane; {{ layout.of_all_slices("louds", "v", VECTORS) }} && token < step[STEP_TOKENS]; token += LANES) {
+            const float outlier_bar = as_float(outliers[token * {{ layout.list_size("cols") }} + 1].x);
+            float4 value = 0.0f;
+            for (uint span = 0; span < spans; span++) {
+                uint loud = wide[(span * SPAN_ROWS + LOUD_ROW) * VECTORS + v].x;
+                for (uint start = span * SPAN; loud; start += 32, loud >>= 1) {
+                    for (uint i = start; i < start + 32 * (loud & 1); i++) {
+                        const float input = x[token * x_stride + i];
+                        if (fabs(input) <= outlier_bar) value += vloada_half4(i * VECTORS + v, exact) * input;
+                    }
+                }
+            }
+            store_some(value, out + (token * out_stride + column + group_x * ROW_TILE + 4 * v), (int)(left - 4 * v));
+        }
+    }
+
+    // The int8.
     for (uint span = slice; span < spans; span += SLICES) {
         global uint4 *word = wide + (span * (SPAN_ROWS * VECTORS) + vector);
+        const float4 units = 1.0f / as_float4(wide[UNIT_ROW * VECTORS + vector]);
         const float4 inverse = 1.0f / fmax(as_float4(word[PEAK_ROW * VECTORS]) * units * (1.0f / 127.0f), 1.0f), to_256ths = 256.0f * units * inverse;
         const float4 before = as_float4(wide[(((span ? span : spans) - 1) * SPAN_ROWS + PEAK_ROW) * VECTORS + vector]);
         word[RATIO_ROW * VECTORS] = as_uint4(fmax(before * units * (1.0f / 127.0f), 1.0f) * (span ? inverse : (float4)1.0f));
@@ -124,43 +172,5 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
             word += 8 * VECTORS, body += {{ type.block_words * unpack.NEXT }};
         }
         {% endcall %}
-    }
-
-    for (uint span = slice; span < spans; span += SLICES) {
-        uint loud = wide[(span * SPAN_ROWS + LOUD_ROW) * VECTORS + vector].x;
-        for (uint number = span * (SPAN / 32), end = min(number + SPAN / 32, (uint)cols / 32); number < end; number++, loud >>= 1) {
-            for (uint columns = loud & 1 ? ~0u : wanted[number]; columns;) {
-                const uint i = 31 - clz(columns), j = i / 4, byte = i % 4, block = number % {{ type.blocks }};
-                columns ^= 1u << i;
-                CURSOR at = row_start + number / {{ type.blocks }} * {{ type.layout.words * unpack.NEXT }};
-                {{ unpack.step_scales(type, "weights") }}
-                {{ unpack.scales(type, "weights", 0, 0, Variable("block") * type.groups + Variable("i") // type.quant.group) }}
-                {% for index in type.quant_words_of(Variable("j")) %}
-                const uint4 plane{{ loop.index0 }} = fetch(weights, at + {{ (Variable("block") * type.block_words + type.layout.header + index) * unpack.NEXT }});
-                {% endfor %}
-                const float4 levels = (float4)({% for r in "xyzw" %}{{ type.level(Variable("j"), Variable("byte"), ["plane0." ~ r, "plane1." ~ r]) }}{{ ", " if not loop.last }}{% endfor %});
-                vstorea_half4((levels * scale0{{ " + minimum0" if type.has_minimum }}) * units, (32 * number + i) * VECTORS + vector, exact);
-            }
-        }
-    }
-
-    sync_global();
-
-    // For the loud blocks, the lanes share out the tokens. About one vector of rows in 200 has any.
-    for (uint v = 0, left = rows - group_x * ROW_TILE; 4 * v < min(left, (uint)ROW_TILE); v++) {
-        for (int token = lane; {{ layout.of_all_slices("louds", "v", VECTORS) }} && token < step[STEP_TOKENS]; token += LANES) {
-            const float outlier_bar = as_float(outliers[token * {{ layout.list_size("cols") }} + 1].x);
-            float4 value = 0.0f;
-            for (uint span = 0; span < spans; span++) {
-                uint loud = wide[(span * SPAN_ROWS + LOUD_ROW) * VECTORS + v].x;
-                for (uint start = span * SPAN; loud; start += 32, loud >>= 1) {
-                    for (uint i = start; i < start + 32 * (loud & 1); i++) {
-                        const float input = x[token * x_stride + i];
-                        if (fabs(input) <= outlier_bar) value += vloada_half4(i * VECTORS + v, exact) * input;
-                    }
-                }
-            }
-            store_some(value, out + (token * out_stride + column + group_x * ROW_TILE + 4 * v), (int)(left - 4 * v));
-        }
     }
 }
