@@ -7,7 +7,7 @@
 typedef unsigned long size_t;
 typedef struct { long size, threads; const long *table; int *counters; long first, last; } Header;
 
-void walk_on_thread(const long *table, int *counters, int threads);
+void run_launches(const long *table, int *counters, int threads);
 void run_groups(const long *launch, int first, int last);
 
 enum { READ = 63, WRITE = 64, EXIT = 93, MMAP = 222, READ_WRITE = 3, SHARED_FIXED = 0x11 };
@@ -41,7 +41,7 @@ void _start(void) {
     call(MMAP, BASE, header->size, READ_WRITE, SHARED_FIXED);
     if (header->last) run_groups(header->table, (int)header->first, (int)header->last);
     else while (call(READ, 1, (long)&byte, 1, 0) == 1) {
-        walk_on_thread(header->table, header->counters, (int)header->threads);
+        run_launches(header->table, header->counters, (int)header->threads);
         call(WRITE, 1, (long)&byte, 1, 0);
     }
     call(EXIT, 0, 0, 0, 0);

@@ -10,8 +10,8 @@ from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
 from mobile_llm.weights.quants.layout import Layout
 
-ENTRY = 48  # longs for each launch in the walker's table
-TALLY = 32  # ints for each of the walker's counters
+ENTRY = 48  # longs for each launch in dispatch.cl's table
+COUNTER_INTS = 32  # ints for each of its counters
 CASTS = {int: "(int){}", float: "as_float((int){})"}
 
 
@@ -33,10 +33,10 @@ class CPUConfig(KernelConfig):
     most_splits: int = 16
 
     def program(self, kernels: Mapping[Kernel, Sequence[type]]) -> str:
-        """`kernels` gives the types of each kernel's arguments; walk.cl numbers the kernels in this order."""
+        """`kernels` gives the types of each kernel's arguments; dispatch.cl numbers the kernels in this order."""
         width = f", min_vector_width({min(self.vector, 16) * 32})"
         target = f'__attribute__((target("{self.target}"){width}))' if self.target else ""
-        constants: Constants = dict(self.macros, VECTOR=self.vector, TARGET=target, ENTRY=ENTRY, TALLY=TALLY)
+        constants: Constants = dict(self.macros, VECTOR=self.vector, TARGET=target, ENTRY=ENTRY, COUNTER_INTS=COUNTER_INTS)
         files: tuple[str, ...] = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
         files += ("cpu/spans.cl", self.strips) if self.strips else ()
         parts = [
@@ -50,7 +50,7 @@ class CPUConfig(KernelConfig):
             arguments = ", ".join(CASTS.get(kind, "(void *){}").format(f"a[{i}]") for i, kind in enumerate(types))
             cases.append(f"    case {number}: {kernel.name}_k{number}(x, y, z, {arguments}); break;\n")
         dispatch = "INLINE void run_group(int number, int x, int y, int z, const long *a) {\n    switch (number) {\n"
-        return "".join([*parts, dispatch, *cases, "    }\n}\n", read(CL / "cpu/walk.cl")])
+        return "".join([*parts, dispatch, *cases, "    }\n}\n", read(CL / "cpu/dispatch.cl")])
 
     def q8_tokens(self, bucket: int) -> int:
         return 1 if bucket == 1 else FEW_TOKENS if bucket <= FEW_TOKENS else self.chunk

@@ -24,7 +24,7 @@ from mobile_llm.runtime.threads import ThreadPool
 @dataclass
 class Submission:
     work: list[tuple[Launch, Groups]]
-    table: NDArray[np.int64] | None = None  # as walk.cl reads it
+    table: NDArray[np.int64] | None = None  # as dispatch.cl reads it
     entries: object = None  # the runner's when the table was made; it has new ones once a buffer has moved
 
 
@@ -49,7 +49,7 @@ class CPURunner(Runner):
         self._kernels |= {launch: (entry, numbers[launch.kernel]) for launch in launches}
 
     def _compile(self, kernels: dict[Any, list[type]]) -> Any:
-        entry = compilers.build_library(self.config.program(kernels), self.config.march).walk_on_thread
+        entry = compilers.build_library(self.config.program(kernels), self.config.march).run_launches
         entry.argtypes, entry.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int), None
         return entry
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mobile_llm.device.affinity import Affinity, Placement, for_workers
-from mobile_llm.kernels.cpu import TALLY
+from mobile_llm.kernels.cpu import COUNTER_INTS
 
 Job = tuple[Any, ...]  # an entry point, its three arguments, and what must outlive the call
 
@@ -40,7 +40,7 @@ class ThreadPool:
             (worker := threading.Thread(target=_work, args=[self._jobs], name="mobile-llm", daemon=True)).start()
             self._workers.append(worker.native_id or 0)
             self._affinity.follow(now=True)
-        counters = (ctypes.c_int * (TALLY * (2 + self.threads)))()
+        counters = (ctypes.c_int * (COUNTER_INTS * (2 + self.threads)))()
         self._job = (entry, table.ctypes.data, counters, self.threads, table, memory)
         for _ in range(self.threads - 1):
             self._jobs.put(self._job)

@@ -4,6 +4,9 @@
 #define LARGEST_QUANT (SIGNED ? 128 : ((1 << (LOW_BITS + HIGH_BITS)) - 1) << LOWEST_BIT)
 #define STEP_LINES CEIL_DIV(WORDS * VECTOR * 4, 64)
 
+// Over up to 4 tokens. A count that is constant only after inlining would leave a loop, and its arrays in memory.
+#define EACH_TOKEN(i, count, body) EACH_OF(i, 4, if (i < (count)) { body; })
+
 // Zen 5 acts as if it dropped the requests that find its queue full, and amid arithmetic each lost line costs a whole
 // trip to memory. Asking twice gains a tenth, except in the short loops of plain 4-bit types, where it loses a little.
 // Each stream of a pair moves half as fast. Two matrices that take turns need their lines to last in the L2 cache.
@@ -45,11 +48,11 @@ INLINE void add_tokens(floats *sums, const words *q, const floats *scales, const
 #pragma unroll
     for (int g = 0; g < GROUPS; g++) {
         ints part[4];
-        EACH_OF(i, tokens, part[i] = -OFFSET * group_sum(x[3 * i + 2], g))
+        EACH_TOKEN(i, tokens, part[i] = -OFFSET * group_sum(x[3 * i + 2], g))
         dot_tokens(part, tokens, q + g * 4, 8 / GROUPS, (const uint *)x + g * 4, LARGEST_QUANT);
-        EACH_OF(i, tokens, products[i][g] = part[i])
+        EACH_TOKEN(i, tokens, products[i][g] = part[i])
     }
-    EACH_OF(i, tokens, sums[i] = add_block(sums[i], products[i], scales, minima, x[3 * i + 2]))
+    EACH_TOKEN(i, tokens, sums[i] = add_block(sums[i], products[i], scales, minima, x[3 * i + 2]))
 }
 
 // `count` is a constant.
@@ -59,20 +62,20 @@ INLINE void multiply_block(floats *sums, WEIGHTS weights, CURSOR at, int block, 
     unpack_block(q, weights, at, block, 1);
     block_scales(scales, minima, weights, at, block);
     int tokens = MIN(count, TOGETHER);
-    EACH_OF(i, count / tokens, add_tokens(sums + i * tokens, q, scales, minima, x + 3 * i * tokens, tokens))
+    EACH_TOKEN(i, count / tokens, add_tokens(sums + i * tokens, q, scales, minima, x + 3 * i * tokens, tokens))
 #ifdef SETTLES
-    EACH_OF(t, count, sums[t] = settled(sums[t]))
+    EACH_TOKEN(t, count, sums[t] = settled(sums[t]))
 #endif
 }
 
 // For a constant `count` of up to 4 tokens, whose sums stay in registers.
 INLINE void multiply_in_registers(floats *sums, WEIGHTS weights, CURSOR at, const uint4 *x, int count) {
     floats own[4];
-    EACH_OF(t, count, own[t] = 0.0f)
+    EACH_TOKEN(t, count, own[t] = 0.0f)
 #pragma nounroll
     for (int step = 0; step < STEPS; step++, at += NEXT_STEP, x += BLOCKS * Q8_TOKENS * 3)
         EACH_OF(block, BLOCKS, multiply_block(own, weights, at, block, x + block * Q8_TOKENS * 3, count))
-    EACH_OF(t, count, sums[t * VECTORS] = own[t])
+    EACH_TOKEN(t, count, sums[t * VECTORS] = own[t])
 }
 
 INLINE void multiply_in_memory(floats *sums, WEIGHTS weights, CURSOR at, const uint4 *x, int count) {

@@ -5,11 +5,11 @@
 //
 // table:   for each launch ENTRY longs: the number after its last group, its kernel, groups along x and y, then
 //          its arguments. A launch with kernel -1 ends the list.
-// tallies: zeros at first, TALLY ints apart so that no two share a cache line.
+// counters: zeros at first, COUNTER_INTS ints apart so that no two share a cache line.
 
-#define ARRIVED tallies
-#define DONE (tallies + TALLY)
-#define CLAIMED(share) (tallies + (2 + (share)) * TALLY)  // the number after the last group claimed
+#define ARRIVED counters
+#define DONE (counters + COUNTER_INTS)
+#define CLAIMED(share) (counters + (2 + (share)) * COUNTER_INTS)  // the number after the last group claimed
 #define SPINS 16000  // before a waiting thread gives its core away: the thread that it waits for may need it
 
 // 50 microseconds, by system call, so that the program needs no C library.
@@ -23,7 +23,7 @@ INLINE void nap(void) {
 #endif
 }
 
-INLINE void await(int *tallies, int goal) {
+INLINE void await(int *counters, int goal) {
     for (int spins = 0; __atomic_load_n(DONE, __ATOMIC_ACQUIRE) < goal; spins++) {
         if (spins < SPINS) relax();
         else nap();
@@ -49,9 +49,9 @@ INLINE int run_share(const long *launch, int begin, int first, int last, int *cl
     }
 }
 
-KERNEL void walk(const long *launch, int *tallies, int threads) {
+KERNEL void dispatch(const long *launch, int *counters, int threads) {
     int own = __atomic_fetch_add(ARRIVED, 1, __ATOMIC_RELAXED), begin = 0;
-    for (; await(tallies, begin), launch[1] >= 0; begin = launch[0], launch += ENTRY) {
+    for (; await(counters, begin), launch[1] >= 0; begin = launch[0], launch += ENTRY) {
         int groups = launch[0] - begin, done = 0;
         for (int turn = 0; turn < threads; turn++) {
             int share = (own + turn) % threads;
@@ -61,4 +61,4 @@ KERNEL void walk(const long *launch, int *tallies, int threads) {
     }
 }
 
-void walk_on_thread(const long *table, int *tallies, int threads) { walk(table, tallies, threads); }
+void run_launches(const long *table, int *counters, int threads) { dispatch(table, counters, threads); }
