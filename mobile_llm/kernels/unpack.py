@@ -99,6 +99,16 @@ class Unpacker:
         return tuple(f"{word:#010x}u" for word in values.view("<u4"))
 
     @property
+    def table_halves(self) -> list[tuple[str, str]]:
+        """For the first 8 values and the last 8: the sign that they share, and their sizes as two words."""
+        halves = np.reshape(self.quant.values or (), (2, 8))
+        assert all((half <= 0).all() or (half >= 0).all() for half in halves)
+        words = np.abs(halves).astype(np.uint8).view("<u4")
+        return [
+            ("-" if half.min() < 0 else "+", f"{a:#x}u, {b:#x}u") for half, (a, b) in zip(halves, words, strict=True)
+        ]
+
+    @property
     def table_name(self) -> str:
         return self.table[0][2:-1]
 

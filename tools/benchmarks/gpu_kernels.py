@@ -31,7 +31,7 @@ from mobile_llm.weights.quants.types import QUANTS
 from mobile_llm.weights.tensor import Tensor
 
 COLS, HEADS, KV_HEADS, HEAD_SIZE, LAYERS = 4096, 24, 8, 128, 4
-TYPES = [type for type, quant in QUANTS.items() if sum(bits for bits, _ in quant.planes) >= 4]
+TYPES = [type for type, quant in QUANTS.items() if quant.planes[0][0] >= 4 and not quant.widened]
 SHAPE_FIELDS = {"busy_lanes", "group", "decode_rows", "image"}
 REPEATS = 20
 
@@ -91,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=500)
     parser.add_argument("--context", type=int, default=131072)
-    parser.add_argument("--families", default=",".join(families.MODULES))
+    parser.add_argument("--families", default="adreno,mali,generic")
     parser.add_argument("--tuned", action="store_true")
     args = parser.parse_args()
     profile, device = find_devices()[0]

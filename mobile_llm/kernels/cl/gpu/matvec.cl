@@ -9,6 +9,7 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
     {% call(type, weights) work.each_matrix() %}
     CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ type.layout.words * unpack.NEXT }};
     global const uint4 *x = x_q8 + (slice * {{ type.blocks }} * next_block + 3 * token);
+#pragma nounroll
     for (int left = (cols >> 5) - slice * {{ type.blocks }}; left > 0; left -= slices * {{ type.blocks }}) {
         {{ unpack.step_scales(type, weights) }}
         CURSOR body = at + {{ type.layout.header * unpack.NEXT }};

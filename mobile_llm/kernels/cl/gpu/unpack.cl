@@ -47,10 +47,10 @@ const uint {{ low }} = {{ low }}_01, {{ high }} = {{ low }}_23;
 const uint {{ low }} = lower_halves({{ low }}_01, {{ low }}_23), {{ high }} = upper_halves({{ low }}_01, {{ low }}_23);
 {% endif %}
 {% elif LOOKUP == "permute" %}
-{# Each half of the table is looked up by the nibbles' low 3 bits, and their top bits choose between the two. #}
+{# Each half of the table has one sign, so it is held as sizes below 128, and gives 0 for a nibble of the other half. #}
 {% for half, shift in (("01", ""), ("23", " >> 16")) %}
-const uint {{ low }}_{{ half }} = permute(permute({{ type.table[0] }}, {{ type.table[1] }}, ({{ word }} & 0x77777777u){{ shift }}),
-    permute({{ type.table[2] }}, {{ type.table[3] }}, ({{ word }} & 0x77777777u){{ shift }}), (({{ word }} >> 1 & 0x44444444u) | 0x32103210u){{ shift }});
+const uint {{ low }}_{{ half }} = 0x80808080u
+    {%- for sign, sizes in type.table_halves %} {{ sign }} permute({{ sizes }}, ({{ word }}{{ " ^ 0x88888888u" if loop.last }}){{ shift }}){% endfor %};
 {% endfor %}
 const uint {{ low }} = permute({{ low }}_01, {{ low }}_23, 0x6420u), {{ high }} = permute({{ low }}_01, {{ low }}_23, 0x7531u);
 {% else %}
