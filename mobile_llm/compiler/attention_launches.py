@@ -13,7 +13,7 @@ from mobile_llm.kernels.config import FEW_TOKENS
 from mobile_llm.weights.quants.layout import layout_of
 
 ENDLESS = 1 << 24  # positions, for a window without limit
-PACKED_BYTES = 24 << 20  # for a full context of one layer as int8; KV heads that do not fit together take turns
+PACKED_BYTES = 16 << 20  # for a full context of one layer as int8; KV heads that do not fit together take turns
 LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
 
 
@@ -49,7 +49,7 @@ class Pages:
         return [self.buffer, self.table_word, self.kv_heads, self.first_kv_head]
 
 
-PackedRoom = Callable[[int], Buffer | None]  # for an int8 copy of pages, at so many bytes each
+PackedRoom = Callable[[int, bool], Buffer | None]  # for int8 pages of so many bytes; and whether heads take turns
 
 
 def lower(b: Builder, layer: Layer, pieces: Sequence[Pages], packed_room: PackedRoom) -> None:
@@ -96,7 +96,7 @@ def _prefill(
     most_pages = b.tokens // PAGE if heads.encoder else (layer.behind + b.tokens) // PAGE + 1
     fitting = max(1, PACKED_BYTES // (head_bytes * max(1, min(most_pages, -(-b.context // PAGE))))) if room else ENDLESS
     together = -(-pages.kv_heads // -(-pages.kv_heads // fitting))
-    packed = room(together * head_bytes) if room else None
+    packed = room(together * head_bytes, together < pages.kv_heads) if room else None
     counts: list[Argument] = [heads.dims, PAGE] if config.in_groups else []
 
     def take_turn(first: int, kv_heads: int) -> None:

@@ -58,9 +58,8 @@ class Builder:
         for op in graph.ops:
             for source in op.inputs:
                 self.users[source].append(op)
-        split = round_up(-(-context // config.most_splits), config.split)
         step = Buffer("input", step_bytes(self.buckets[-1], context))
-        self.program = Program(config, context, self.pool, step, Buffer("output", 0), split, usual_chunk)
+        self.program = Program(config, context, self.pool, step, Buffer("output", 0), config.split, usual_chunk)
         self.nothing = Buffer("constant", 4)  # for the arguments that a kernel's constants leave unused
         self.temporary: set[Buffer] = set()  # these may share their memory
         self.once = Pool().once
@@ -131,11 +130,15 @@ class Builder:
         self.once(state, lambda: self.program.states.extend(piece for piece, _, _ in pieces))
         return [(piece.buffer, first, count) for piece, first, count in pieces]
 
-    def scratch_pages(self, retention: Retention, page_bytes: int) -> Buffer:
-        """Scratch memory for each page of a Retention, which grows with the KV cache. Layers take turns at it."""
+    def scratch_pages(self, retention: Retention, page_bytes: int, least_bytes: int) -> Buffer:
+        """Scratch memory for each page of a Retention, which grows with the KV cache. Layers take turns at it.
+
+        The memory budget counts at least `least_bytes` for it.
+        """
 
         def make() -> StateBuffer:
-            buffer = self.buffer("state", pages_for(retention, self.context, self.config.chunk) * page_bytes)
+            nbytes = pages_for(retention, self.context, self.config.chunk) * page_bytes
+            buffer = Buffer("state", max(nbytes, least_bytes))
             return StateBuffer(buffer, retention, page_bytes, self.max_alloc // page_bytes, scratch=True)
 
         pages: StateBuffer = self.pool.once((retention, page_bytes), make)

@@ -22,19 +22,6 @@ class MatrixShape:
     token_lanes: int = 1
 
 
-@dataclass(frozen=True)
-class AttentionShape:
-    """The constants of ops/attention.cl."""
-
-    lanes: int
-    heads: int
-    tokens: int
-    chunk: int  # a multiple of the cache's page
-    unroll: int
-    mix_unroll: int
-    passes: int = 1  # over each chunk, among which the queries are shared out
-
-
 @dataclass(frozen=True, kw_only=True)
 class KernelConfig(ABC):
     family: str
@@ -43,7 +30,7 @@ class KernelConfig(ABC):
     tile_rows: int  # of the weights' layout
     lanes: int  # of the groups of the small kernels
     chunk: int  # the most tokens in a submission; a power of two above FEW_TOKENS
-    split: int  # the fewest positions in a KV split of decode attention; a multiple of the attention's chunk
+    split: int  # positions that decode attention deals out to its KV splits at a time; whole pages
     most_splits: int  # of the context in decode attention
     in_groups: bool = False  # a GPU's: sizes are arguments where that saves builds, and prefill has its own kernel
 

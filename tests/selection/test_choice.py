@@ -278,8 +278,8 @@ def test_a_refusal_names_the_longest_context_that_fits(phone, monkeypatch, devic
     assert not phone.checked
     size, unit, fitting = re.search(r"needs ([\d.]+) (.B).*\nA context of (\d+)", str(refusal.value)).groups()
     cache_bytes = 2 * 5 * 64 * 2 * context  # keys and values, heads, their size, a half
-    most = cache_bytes * (1.01 if device == "numpy" else 1.62)  # kernels keep one layer as int8 too
-    assert cache_bytes < float(size) * {"MB": 1e6, "GB": 1e9}[unit] < most + 60e6
+    # Page tables for a whole chunk of sequences grow with the context too. Scratch memory is bounded.
+    assert cache_bytes < float(size) * {"MB": 1e6, "GB": 1e9}[unit] < cache_bytes * 1.06 + 70e6
     assert phone.open(device=device, context=int(fitting)).context == int(fitting)
     with pytest.raises(MobileLLMError):
         phone.open(device="cpu" if device == "auto" else device, context=int(fitting) + 64)

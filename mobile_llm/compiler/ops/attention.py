@@ -1,6 +1,6 @@
 """Causal attention over a paged KV cache. Decode is flash decoding: attend to each KV split, then merge the splits."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import gguf
 import numpy as np
@@ -152,7 +152,7 @@ class Attention(Op):
         layer, cache = self._layer(b), self.cache
         buffers = b.state_buffers(cache, cache.kv_heads, PAGE * layer.heads.position_bytes(b.config))
         pieces = [launches.Pages(buffer, b.page_table(cache), count, first) for buffer, first, count in buffers]
-        launches.lower(b, layer, pieces, lambda page_bytes: self._packed_room(b, page_bytes))
+        launches.lower(b, layer, pieces, partial(self._packed_room, b))
 
     def _layer(self, b: Builder) -> launches.Layer:
         cache, rope = self.cache, self.rope
@@ -182,12 +182,14 @@ class Attention(Op):
             stores=self.writes_state,
         )
 
-    def _packed_room(self, b: Builder, page_bytes: int) -> Buffer | None:
+    def _packed_room(self, b: Builder, page_bytes: int, in_turns: bool) -> Buffer | None:
         """For an int8 copy of the pages. It grows with the cache of the graph that fills them, so no other has one."""
         retention = self.cache.retention(b.context)
         fits = pages_for(retention, b.context, b.config.chunk) * page_bytes <= b.max_alloc
         filled_here = any(op.writes_state and op.state is self.cache for op in b.graph.ops)
-        return b.scratch_pages(retention, page_bytes) if fits and filled_here else None
+        # Where heads take turns, the whole allowance is counted, so that a longer context never seems to need less.
+        least_bytes = min(launches.PACKED_BYTES, b.max_alloc) if in_turns else 0
+        return b.scratch_pages(retention, page_bytes, least_bytes) if fits and filled_here else None
 
 
 def _type(kv: ReferenceKV) -> GGMLQuantizationType:

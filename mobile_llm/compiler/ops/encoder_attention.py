@@ -87,7 +87,7 @@ class EncoderAttention(Op):
         return mixed.transpose(2, 0, 1, 3).reshape(tokens, -1)
 
     def lower(self, b: Builder) -> None:
-        def packed_room(page_bytes: int) -> Buffer | None:
+        def packed_room(page_bytes: int, _: bool) -> Buffer | None:
             return b.scratch("floats", tokens // PAGE * page_bytes) if b.tokens >= PAGE else None
 
         layer, kv_heads, tokens = self._layer(b), self.k.width // self.head_size, b.buckets[-1]

@@ -72,7 +72,8 @@ def take_apart(target: Target, graph: Graph, kv: KVType) -> Trials:
     """Keeps the first operation to launch each kernel in each shape."""
     config = replace(target.config, chunk=max(target.config.chunk, graph.least_chunk))
     context = turning_point(config) + 3 * max(graph.buckets or config.buckets)
-    b = Builder(graph, target.config, context, kv, target.max_alloc)
+    # With two KV splits, decode attention comes round to the first again within so short a context.
+    b = Builder(graph, replace(target.config, most_splits=2), context, kv, target.max_alloc)
     works: dict[Op, dict[int, Work]] = {}
     for bucket in b.buckets:
         for subject in b.begin(bucket):

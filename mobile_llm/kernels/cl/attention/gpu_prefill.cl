@@ -224,7 +224,7 @@ KERNEL void attention_prefill({{ prefill.ARGUMENTS }}, global float *scratch, in
                 floats {% for j in eight %}score{{ j }} = 0.0f{{ ";" if loop.last else "," }} {% endfor %}
 
                 uint at = scratch_at + 4 * v;
-                for (int d = 0, last = (int)(8 * part) < end ? dims : 0; d < last; d++, at += scratch_stride) {
+                for (int d = (int)(8 * part) < end ? 0 : DIMS; d < dims; d++, at += scratch_stride) {
                     const floats four = load_floats(scratch + at);
                     {% for j in eight %}
                     {{ kv.load_keys("keys%d" % (j // 4), "page", "8 * part + %d" % j, "d", "width") if j % 4 == 0 }}
