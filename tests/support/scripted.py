@@ -104,7 +104,9 @@ class ScriptedLLM(LLM):
                 raise MobileLLMError("Nothing can take over.")
             return ScriptedExecutable(request.graph.vocabulary, request.context, self._script_of, self.delay)
 
-        return FakeLoader(load)
+        loader = FakeLoader(load)
+        loader.request = request
+        return loader
 
     def _script_of(self, sequence):
         generation = next((each for each in self.scheduler.generations[:] if each.state is sequence), None)
