@@ -25,9 +25,13 @@ class Entry:
 
 @functools.cache
 def entries() -> tuple[Entry, ...]:
-    """Smallest first."""
+    """Language models, then embedding models; each smallest first."""
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-    return tuple(sorted((Entry(name, **fields) for name, fields in table.items()), key=lambda entry: entry.size))
+    return tuple(
+        sorted(
+            (Entry(name, **fields) for name, fields in table.items()), key=lambda entry: (entry.embedder, entry.size)
+        )
+    )
 
 
 def find(name: str) -> Entry | None:

@@ -419,9 +419,9 @@ def test_a_checkpoint_is_converted_and_its_sources_deleted(hub):
 
 
 def test_an_unconvertible_checkpoint_is_refused_before_its_weights(hub):
-    hub.repos["me/bert"] = checkpoint(model_type="bert")
-    with pytest.raises(MobileLLMError, match="model_type is 'bert'"):
-        store.resolve("me/bert")
+    hub.repos["me/t5"] = checkpoint(model_type="t5")
+    with pytest.raises(MobileLLMError, match="model_type is 't5'"):
+        store.resolve("me/t5")
     assert not any("safetensors" in request.path for request in hub.downloads) and leftovers() == []
 
 
