@@ -55,6 +55,14 @@ class Chat:
         first = next((message["content"] for message in self.messages if message["role"] == "user"), self.draft)
         return as_title(first)
 
+    @property
+    def system(self) -> str | None:
+        return next((each["content"] for each in self.messages[:1] if each["role"] == "system"), None)
+
+    def set_system(self, system: str | None) -> None:
+        rest = self.messages[self.system is not None :]
+        self.messages = [{"role": "system", "content": system}, *rest] if system else rest
+
     def rename(self, name: str) -> None:
         """An empty name gives the title back to the first question."""
         if len(name) > LONGEST_TITLE:

@@ -22,15 +22,9 @@ class Turn:
     """
 
     def __init__(
-        self,
-        messages: list[Message],
-        question: str,
-        *,
-        replace: bool = False,
-        at: int | None = None,
-        pictures: Sequence[str] = (),
+        self, messages: list[Message], question: str, *, at: int | None = None, pictures: Sequence[str] = ()
     ) -> None:
-        at = last_question(messages) if replace else len(messages) if at is None else at
+        at = len(messages) if at is None else at
         self.before, self.question = messages, question
         earlier = messages[at].get(chat_pictures.KEY, []) if at < len(messages) else []
         names = [*earlier, *(name for name in pictures if name not in earlier)]

@@ -37,11 +37,16 @@ def lasting_name(model: str) -> str:
     return os.path.abspath(path) if os.path.isfile(path) or path.startswith(".") else path
 
 
+def is_companion(setting: str, value: object) -> bool:
+    """Whether it names a file that belongs to one model, and must not go on to the next."""
+    return setting in ("mmproj", "lora", "draft") and value not in (None, "none")
+
+
 class Conversation:
     def __init__(self, model: str, flags: Mapping[str, Any], settings: dict[str, Any], ending: Termination) -> None:
-        if mmproj := settings.get("mmproj", flags.get("mmproj")):  # it belongs to this model, and to no later one
-            settings["mmproj"] = lasting_name(mmproj)
-        self.flags, self.ending = {**flags, "mmproj": None}, ending
+        companions = {name: path for name, path in {**flags, **settings}.items() if is_companion(name, path)}
+        settings |= {name: lasting_name(path) for name, path in companions.items()}
+        self.flags, self.ending = {**flags, **dict.fromkeys(companions)}, ending
         self.view = ReplyView(markdown=True)
         self.llm = self.open_llm(model, settings)
         self.chat = chats.Chat(lasting_name(model), settings=settings)
@@ -57,8 +62,7 @@ class Conversation:
 
     @property
     def system(self) -> str | None:
-        first = self.chat.messages[:1]
-        return first[0]["content"] if first and first[0]["role"] == "system" else None
+        return self.chat.system
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -114,9 +118,8 @@ class Conversation:
             self.view.note("The last reply was not finished. /continue goes on, and /retry answers again.")
 
     def set_system(self, system: str | None) -> None:
-        rest = self.chat.messages[self.system is not None :]
-        self.chat.messages = [{"role": "system", "content": system}, *rest] if system else rest
-        if rest:
+        self.chat.set_system(system)
+        if self.chat.revision:
             self.save()
 
     def switch_model(self, model: str, settings: dict[str, Any], old_flags: Mapping[str, Any] | None = None) -> None:

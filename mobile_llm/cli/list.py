@@ -27,11 +27,10 @@ def command(offered: bool, as_json: bool) -> None:
     if as_json:
         terminal.echo_json(rows)
         return
-    width = max((len(row["name"]) for row in rows), default=0)
-    for row in rows:
-        note = f"in {row['cache']}'s cache" if "cache" in row else row.get("description", "")
-        line = f"{row['name']:{width}}  {terminal.size(row['size']):>7}  {note}"
-        terminal.echo(line.rstrip())
+    notes = [f"in {row['cache']}'s cache" if "cache" in row else row.get("description", "") for row in rows]
+    cells = [(row["name"], terminal.size(row["size"]), note) for row, note in zip(rows, notes, strict=True)]
+    for line in terminal.table(cells):
+        terminal.echo(line)
     if not rows:
         terminal.notify("No model is stored. See `mobile-llm list --catalogue`, then `mobile-llm pull NAME`.")
     for model in [] if offered else store.unfinished():

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
-from mobile_llm.cli import terminal
+from mobile_llm.cli import help_text, terminal
 from mobile_llm.errors import MobileLLMError
 
 # Each is `command` in the module of its name. The summaries stand here so that --help imports none of them.
@@ -31,11 +31,20 @@ COMMANDS = {
 
 
 class LazyGroup(click.Group):
+    context_class = help_text.Context
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"mobile_llm.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"mobile_llm.cli.{cmd_name}").command
+        command.context_class = help_text.Context
+        for param in command.params:
+            if param.name in ("model", "words"):
+                param.type = help_text.ModelName()
+        return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

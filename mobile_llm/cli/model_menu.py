@@ -19,7 +19,7 @@ def names() -> list[str]:
     from mobile_llm.weights import catalogue, store
 
     return list(
-        dict.fromkeys([*(model.name for model in store.stored()), *(each.name for each in catalogue.entries())])
+        dict.fromkeys([*(model.name for model in store.available()), *(each.name for each in catalogue.entries())])
     )
 
 

@@ -2,23 +2,21 @@
 
 import os
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from mobile_llm.apps import chat_pictures, chats, turn
 from mobile_llm.apps.attachments import Attachments, free_tokens
 from mobile_llm.apps.documents import consultation
-from mobile_llm.cli import model_menu, terminal
-from mobile_llm.cli.conversation import Conversation, decode_rate
-from mobile_llm.cli.rows import screen_width
+from mobile_llm.cli import clipboard, model_menu, slash_chats, slash_settings, terminal
+from mobile_llm.cli.conversation import Conversation, decode_rate, is_companion
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.images import camera
 from mobile_llm.images.picture import Picture
 from mobile_llm.storage import replacing
 
 COMMAND = re.compile(r"/([A-Za-z]+|\?)(?:\s+(.*))?", re.DOTALL)  # so "/etc/hosts is..." is a message
-LISTED_CHATS = 10
+CODE_BLOCK = re.compile(r"^[ \t]*(`{3,}|~{3,})[^\n]*\n(.*?)(?:\n[ \t]*\1[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 
 
 class Leave(Exception):
@@ -26,8 +24,8 @@ class Leave(Exception):
 
 
 def show_help(talk: Conversation, argument: str) -> None:
-    for name, (operand, summary, _) in COMMANDS.items():
-        terminal.notify(f"{f'/{name} {operand}':<17} {summary}")
+    for line in terminal.table([(f"/{name} {operand}", summary) for name, (operand, summary, _) in COMMANDS.items()]):
+        terminal.notify(line)
     talk.view.note("End a line with \\ to go on below it. Ctrl-C stops a reply. Start with // to send a slash.")
 
 
@@ -57,6 +55,27 @@ def edit(talk: Conversation, argument: str) -> None:
         talk.prefill, talk.editing = question, True
     else:
         raise MobileLLMError("Give the new message too: /edit TEXT")
+
+
+def continue_reply(talk: Conversation, argument: str) -> None:
+    talk.continue_reply()
+
+
+def undo(talk: Conversation, argument: str) -> None:
+    talk.prefill = talk.undo()
+    talk.view.note("The last turn is removed.")
+
+
+def copy(talk: Conversation, argument: str) -> None:
+    if argument.lower() not in ("", "code"):
+        raise MobileLLMError("/copy takes the last reply, and `/copy code` its last block of code.")
+    text = next((each["content"] for each in reversed(talk.chat.messages) if each["role"] == "assistant"), "")
+    if argument:
+        text = next((code for _, code in reversed(CODE_BLOCK.findall(text))), "")
+    if not text:
+        raise MobileLLMError("The last reply has no block of code." if argument else "There is no reply to copy yet.")
+    clipboard.copy(text)
+    talk.view.note("Copied.")
 
 
 def system(talk: Conversation, argument: str) -> None:
@@ -145,7 +164,8 @@ def summarise(talk: Conversation, argument: str) -> None:
 
 def model(talk: Conversation, argument: str) -> None:
     if argument:
-        talk.switch_model(argument, {name: each for name, each in talk.chat.settings.items() if name != "mmproj"})
+        kept = {name: value for name, value in talk.chat.settings.items() if not is_companion(name, value)}
+        talk.switch_model(argument, kept)
     else:
         model_menu.show(model_menu.choices(), numbered=False)
     talk.view.note(f"Model: {talk.llm.name}")
@@ -170,33 +190,6 @@ def links(message: chats.Message) -> str:
     return "".join(
         f"![]({(chat_pictures.folder() / name).as_uri()})\n\n" for name in message.get(chat_pictures.KEY, [])
     )
-
-
-def list_or_open(talk: Conversation, argument: str) -> None:
-    if not argument.isdecimal() or len(argument) > 6:
-        return open_chat(talk, argument) if argument else list_chats(talk)
-    # The numbers are those that were shown, though a save has changed the order since.
-    ids = talk.listed or [each.id for each in chats.recent(LISTED_CHATS)]
-    if not 1 <= int(argument) <= len(ids):
-        raise MobileLLMError(f"There is no chat {argument}. /chats lists them.")
-    open_chat(talk, ids[int(argument) - 1])
-
-
-def list_chats(talk: Conversation) -> None:
-    """The newest few; asked again at once, the few before those."""
-    found = chats.recent(LISTED_CHATS, offset=len(talk.listed))
-    for number, each in enumerate(found, len(talk.listed) + 1):
-        day = time.strftime("%b %d", time.localtime(each.updated))
-        terminal.notify(f"{number:>2} {day} {f'(damaged) {each.id}' if each.error else each.title}"[: screen_width()])
-    talk.listed += [each.id for each in found]
-    if not found:
-        return talk.view.note("No more chats." if talk.listed else "No saved chats.")
-    talk.view.note("/chats N opens one." + " /chats lists more." * (len(found) == LISTED_CHATS))
-
-
-def open_chat(talk: Conversation, chat_id: str) -> None:
-    talk.put_away()
-    talk.open(chats.load(chat_id))
 
 
 def stats(talk: Conversation, argument: str) -> None:
@@ -227,14 +220,21 @@ COMMANDS: dict[str, tuple[str, str, Callable[[Conversation, str], None]]] = {
     "help": ("", "this list", show_help),
     "new": ("", "start a new chat", new),
     "retry": ("", "answer again", retry),
-    "edit": ("[TEXT]", "change your last message", edit),
+    "continue": ("", "go on with a cut reply", continue_reply),
+    "edit": ("[TEXT]", "change your message", edit),
+    "undo": ("", "remove the last turn", undo),
+    "copy": ("[code]", "copy the last reply", copy),
+    "file": ("PATH", "attach; - detaches", file),
+    "photo": ("", "attach a new photo", photo),
+    "summarise": ("[PATH]", "summarise a document", summarise),
     "system": ("[TEXT]", "show, set or clear (-)", system),
-    "file": ("PATH", "attach a file or folder; - detaches", file),
-    "photo": ("", "attach a photo from the camera", photo),
-    "summarise": ("[PATH]", "summarise a long document", summarise),
+    "think": ("[on|off]", "switch thinking", slash_settings.think),
+    "set": ("[NAME VALUE]", "show or set options", slash_settings.set_setting),
     "model": ("[NAME]", "list or switch models", model),
+    "chats": ("[N|WORDS]", "list, open or search", slash_chats.list_or_open),
+    "rename": ("TEXT", "name this chat", slash_chats.rename),
+    "delete": ("[N]", "delete a chat", slash_chats.delete),
     "save": ("[PATH]", "copy to .md or .json", save),
-    "chats": ("[N]", "list or open saved chats", list_or_open),
     "stats": ("", "device, speed, context", stats),
     "exit": ("", "leave, as Ctrl-D does", leave),
 }
@@ -245,8 +245,10 @@ def handle(talk: Conversation, line: str, *, replace: bool = False) -> None:
     """Carry out a command, or send a message."""
     found = COMMAND.fullmatch(line.strip())
     name = ALIASES.get(found[1].lower(), found[1].lower()) if found else None
-    if name != "chats":
+    if name not in ("chats", "delete"):
         talk.listed = []
+    if name != "delete":
+        talk.to_delete = None
     if not found:
         return talk.ask(line[1:] if re.match(r"//[A-Za-z?]", line) else line, replace=replace)
     if name not in COMMANDS:

@@ -117,10 +117,10 @@ class App:
         return json_response({"models": [ollama.running(slot) for slot in self.models.loaded if not slot.leaving]})
 
     async def health(self, http: Request) -> Response:
-        """Of the model that answers when none is named. It loads nothing."""
+        """Of the `model` in the query, or else of the one that answers when none is named. It loads nothing."""
         slot = None
         with contextlib.suppress(UnknownModelError):
-            slot = await self.models.find(None)
+            slot = await self.models.find_or_default(http.query_params.get("model"))
         llm = slot.model if slot and not slot.leaving else None
         readings = llm and llm.governor.readings()
         return json_response(

@@ -127,6 +127,13 @@ class Models:
             raise Failure(400, f"{slot.name} is {kind}. Name one of the other kind.", param="model")
         return slot
 
+    async def find_or_default(self, stored_name: str | None) -> Slot:
+        """The model that a saved chat names, by its name or its path, if it is on offer."""
+        with contextlib.suppress(UnknownModelError, Failure):
+            name = Path(stored_name).stem if stored_name and stored_name.startswith("/") else stored_name
+            return await self.find(name)
+        return await self.find(None)
+
     async def acquire(self, slot: Slot, keep_alive: float | None = None) -> Any:
         """The loaded model, which stays so until `release`."""
         if slot.model is None or slot.leaving:

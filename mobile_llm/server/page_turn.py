@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from mobile_llm.apps import chats
@@ -18,9 +19,13 @@ UNWATCHED_SECONDS = 10.0  # after which a reply that no page follows is stopped,
 SHOWN_KEYS = ("role", "content", "reasoning_content", "finish_reason", "sources", "pictures")
 
 
-def chat_event(chat_id: str, messages: list[chats.Message], writing: bool = False, unsaved: str | None = None) -> Event:
-    shown = [{key: each[key] for key in SHOWN_KEYS if key in each} for each in messages]
-    return {"chat": {"id": chat_id, "messages": shown, "writing": writing, "unsaved": unsaved}}
+def chat_event(chat: chats.Chat, writing: bool = False, unsaved: str | None = None) -> Event:
+    def shown(message: chats.Message) -> chats.Message:
+        versions = {"versions": len(others) + 1} if (others := message.get("alternatives")) else {}
+        return {key: message[key] for key in SHOWN_KEYS if key in message} | versions
+
+    about = {"id": chat.id, "model": chat.model, "title": chat.title, "system": chat.system, "settings": chat.settings}
+    return {"chat": about | {"messages": list(map(shown, chat.messages)), "writing": writing, "unsaved": unsaved}}
 
 
 class PageTurn:
@@ -101,7 +106,9 @@ class PageTurn:
                 if await has_left():
                     return
                 if not told or told["chat"]["unsaved"] != self.unsaved:
-                    told = chat_event(self.first_id, self.turn.prompt, True, self.unsaved)
+                    told = chat_event(
+                        replace(self.chat, id=self.first_id, messages=self.turn.prompt), True, self.unsaved
+                    )
                     yield told
                 if tiles != self.reply.tiles:
                     yield {"tiles": (tiles := self.reply.tiles)}
@@ -112,7 +119,7 @@ class PageTurn:
                 await asyncio.sleep(GATHER_SECONDS)
         finally:
             self.watchers -= 1
-        yield chat_event(self.chat.id, self.chat.messages, False, self.unsaved) | {"notice": " ".join(self.notices())}
+        yield chat_event(self.chat, False, self.unsaved) | {"notice": " ".join(self.notices())}
 
     def notices(self) -> list[str]:
         found = [*self.notes, str(self.job.failure)] if self.job.failure and not self.job.cancelled else [*self.notes]

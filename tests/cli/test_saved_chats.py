@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mobile_llm.apps import chats
-from mobile_llm.apps.turn import Turn
+from mobile_llm.apps.turn import Turn, last_question
 from mobile_llm.engine import saved
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.storage import data_dir
@@ -96,7 +96,8 @@ def test_no_run_of_turns_loses_a_text_or_a_finished_answer():
             reply = {"role": "assistant", "content": f"r{step}" * chance.randrange(3)}
             reason = chance.choice(["stop", "length", "cancelled", "error", "battery", None])
             finished = {each["content"] for each in messages if "finish_reason" not in each and each["role"] != "user"}
-            messages = Turn(messages, question, replace=retry or chance.random() < 0.4).transcript(reply, reason)
+            at = last_question(messages) if retry or chance.random() < 0.4 else None
+            messages = Turn(messages, question, at=at).transcript(reply, reason)
             texts |= {question, reply["content"]}
             assert {each["content"] for each in chats.all_messages(messages)} | {""} == texts | {""}
             if reason in ("stop", "length"):

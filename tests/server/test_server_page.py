@@ -1,26 +1,23 @@
-"""The chat page in headless Chromium, at a phone's size."""
+"""The chat page: how replies are shown, and that no text is lost."""
 
 import errno
 import os
 import threading
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
+from support.browser import ENDLESS, WIDTH, Page, contents, stored
 from support.pictures import drawn, opened
-from support.programs import need
-from support.serving import HI, KEY, scripted, serving
-from support.stand_in_sensors import Scripted, eventually
+from support.serving import HI, KEY, serving
+from support.stand_in_sensors import eventually
 
 from mobile_llm.apps import chats
 from mobile_llm.engine.vision import Vision
-from mobile_llm.power.readings import Readings
-from mobile_llm.power.sensors import Sensors
 from mobile_llm.storage import data_dir
 
 pytestmark = pytest.mark.slow
+pytest_plugins = ["support.browser"]
 
-WIDTH, HEIGHT = 390, 800
 MARKDOWN = """<think>A list, then code.</think>## Sorting in Python
 
 There are **two** ways, and both are *stable*:
@@ -38,89 +35,8 @@ print(sorted(names, key=str.casefold))
 |---|---|---|
 | `sorted` | any iterable | yes |
 | `sort` | a list | no |"""
-ENDLESS = "".join(f"w{number} " for number in range(400))
 MARKUP = """<img src=x onerror="window.ran=1"><script>window.ran=1</script>
 [a](javascript:window.ran=1) ![b](http://site.invalid/b.png) snake_case_name 2 * 3 * 4 `<b>`"""
-
-
-class Page:
-    def __init__(self, driver, served):
-        self.driver, self.served = driver, served
-
-    def find(self, selector):
-        return self.driver.find_element(By.CSS_SELECTOR, selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
-        return self.driver.execute_script(script, selector)
-
-    def open(self, url):
-        self.driver.get("about:blank")
-        self.driver.get(url)
-
-    def send(self, text):
-        self.find("#draft").send_keys(text)
-        self.find("#send").click()
-
-    def ask(self, text, *replies):
-        self.served.llm.replies = replies
-        before = len(self.texts("article"))
-        self.send(text)
-        assert eventually(lambda: len(self.texts("article")) > before)
-        self.wait_for_reply()
-
-    def wait_for_reply(self):
-        assert eventually(lambda: self.find("#send").is_displayed())
-
-    def begin_endless_reply(self, action):
-        self.served.llm.replies, self.served.llm.executable.delay = [ENDLESS], 0.02
-        action()
-        assert eventually(lambda: "w3 " in "".join(self.texts(".writing .text")))
-
-    @property
-    def draft(self):
-        return self.find("#draft").get_property("value")
-
-    def rendered(self, source):
-        script = """const [source, done] = arguments;
-            import("./markdown.js").then(({ element, markdown }) =>
-                done(element("div", {}, markdown(source)).innerHTML))"""
-        return self.driver.execute_async_script(script, source)
-
-
-def stored():
-    [summary] = chats.recent()
-    return chats.load(summary.id).messages
-
-
-def contents():
-    return [message["content"] for message in stored()]
-
-
-@pytest.fixture(scope="module")
-def driver():
-    options = webdriver.ChromeOptions()
-    options.binary_location = need("chromium")
-    for argument in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--disable-background-networking"):
-        options.add_argument(argument)
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    metrics = {"width": WIDTH, "height": HEIGHT, "pixelRatio": 2, "touch": True}
-    options.add_experimental_option("mobileEmulation", {"deviceMetrics": metrics})
-    with webdriver.Chrome(options, webdriver.ChromeService(need("chromedriver"))) as driver:
-        yield driver
-
-
-@pytest.fixture
-def page(driver):
-    with scripted(delay=0.002, speculate=False, context=2048) as served:
-        served.llm.governor.sensors = Sensors([Scripted(Readings(battery_temp=34.2, battery_percent=76))])
-        served.llm.governor.sensors.settled()
-        page = Page(driver, served)
-        driver.get_log("browser")
-        page.open(served.server.link)
-        assert eventually(lambda: page.texts("#model") == ["scripted"])
-        yield page
-        driver.get("about:blank")
 
 
 def test_a_reply_is_rendered_saved_and_there_after_a_reload(page):
@@ -251,7 +167,7 @@ def test_each_chat_keeps_its_draft(page):
     page.ask("!", "ok")
     page.find("#draft").send_keys("Next")
     page.driver.refresh()
-    assert eventually(lambda: page.texts(".user") == ["Half!"]) and page.draft == "Next"
+    assert eventually(lambda: page.texts(".said") == ["Half!"]) and page.draft == "Next"
     page.find("#new-chat").click()
     assert eventually(lambda: page.draft == "")
     page.find("#show-chats").click()
@@ -261,7 +177,7 @@ def test_each_chat_keeps_its_draft(page):
 
     chats.delete(chats.recent()[0].id)  # from elsewhere
     page.driver.refresh()
-    assert eventually(lambda: "no saved chat" in page.texts("#notice")[0])
+    assert eventually(lambda: "has been deleted" in page.texts("#notice")[0])
     page.ask("!", "ok")
     assert contents() == ["Next!", "ok"]
 
@@ -289,7 +205,7 @@ def test_a_server_that_has_gone_leaves_the_reply_marked_and_the_next_question_a_
     page.wait_for_reply()
     assert page.texts(".ending") == ["Stopped before its end"]
     page.send("More")
-    assert eventually(lambda: "does not answer" in page.texts("#notice")[0])
+    assert eventually(lambda: "does not answer" in page.texts("#offline")[0])
     assert page.draft == "More"
 
 
@@ -324,6 +240,7 @@ def test_a_refused_message_goes_back_to_the_draft(page):
 
 
 def test_without_the_key_the_page_asks_for_it(page):
+    page.driver.execute_script("localStorage.clear()")
     page.open(f"{page.served.url}/#key=wrong")
     assert eventually(lambda: page.find("#locked").is_displayed())
     page.find("#key").send_keys(KEY + "\n")

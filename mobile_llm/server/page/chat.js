@@ -1,64 +1,53 @@
-// The chat page: one open chat, its reply as it streams, and the list of saved ones.
+// The chat page: one open chat, and its reply as it streams.
 // The server stores every turn. Only the draft is kept here.
 
-import { Locked, call, chatEvents, keepKey, takeKeyFromLink } from "./api.js";
+import { call, chatEvents, keepKey, pathOf, takeKeyFromLink } from "./api.js";
+import { $, guarded, report, say } from "./dom.js";
+import { setUpDrawer } from "./drawer.js";
 import { addFiles, dropFiles, encoded, waitingFiles } from "./files.js";
-import { element, markdown } from "./markdown.js";
+import { element } from "./markdown.js";
+import { fill, messageView } from "./messages.js";
+import { setUpSettings } from "./settings.js";
 
 const BUSY_POLL_MS = 1500;
 const IDLE_POLL_MS = 30000;
 const UNSAVED_POLL_MS = 3000;
+const ANSWER_MS = 4000; // after which the server counts as frozen or gone
+const DOUBLE_TAP_MS = 350; // Send and Stop take each other's place, so a second tap would hit the other
 const NO_CHAT = { id: "", messages: [], writing: false };
-const ENDINGS = {
-  length: "Cut at the token limit",
-  context: "Cut: the context is full",
-  battery: "Cut: the battery is low",
-  cancelled: "Stopped before its end",
-  error: "Stopped by an error",
-};
-const $ = (id) => document.getElementById(id);
-const pathOf = (id) => `chats/${encodeURIComponent(id)}`;
 const draftKey = (id) => `draft:${id}`;
 
 let chat = NO_CHAT;
+let picked = null; // the model that the user has chosen, which goes before the chat's own
+let changes = {}; // to the settings of a chat that the server does not have yet
 let connection = null; // the AbortController of the request that is bringing the chat's events
+let sending = false; // the server has not taken the question yet
+let atEnd = true; // the reader has not scrolled up
+let tapped = -Infinity;
 let poll, unsavedPoll;
 
-function say(text, where = "notice") {
-  $(where).textContent = text;
-  $(where).hidden = !text;
-}
+const actions = {
+  retry: () => takeTurn({ retry: true }),
+  edit: (at, question) => takeTurn({ question, at, was: chat.messages[at].content }),
+  version: (at, step) => watch("PATCH", pathOf(chat.id), { at, step }),
+};
 
 function keepDraft() {
   if ($("draft").value) localStorage.setItem(draftKey(chat.id), $("draft").value);
   else localStorage.removeItem(draftKey(chat.id));
 }
 
-function report(error) {
-  if (error instanceof Locked) $("locked").showModal();
-  else say(error instanceof TypeError ? "The server does not answer. Start mobile-llm serve again." : error.message);
-}
-
-// An event handler whose failures reach the user.
-function guarded(action) {
-  return async (event) => {
-    try {
-      await action(event);
-    } catch (error) {
-      report(error);
-    }
-  };
-}
-
-function button(className, children, action) {
-  return element("button", { className, onclick: guarded(action) }, children);
+function pollIn(delay) {
+  clearTimeout(poll);
+  poll = setTimeout(guarded(showHealth), delay);
 }
 
 async function showHealth() {
-  clearTimeout(poll);
   if (document.hidden) return;
-  poll = setTimeout(() => showHealth().catch(() => {}), chat.writing ? BUSY_POLL_MS : IDLE_POLL_MS);
-  const health = await call("GET", "health");
+  pollIn(connection || !$("offline").hidden ? BUSY_POLL_MS + ANSWER_MS : IDLE_POLL_MS);
+  const query = new URLSearchParams({ model: picked ?? chat.model ?? "" });
+  const health = await call("GET", `health?${query}`, undefined, AbortSignal.timeout(ANSWER_MS));
+  pollIn(connection ? BUSY_POLL_MS : IDLE_POLL_MS);
   const parts = [
     health.paused ? "paused to cool" : health.device?.name ?? "not loaded",
     health.tokens_per_second !== null && `${health.tokens_per_second.toFixed(1)} tok/s`,
@@ -67,12 +56,9 @@ async function showHealth() {
   ].filter(Boolean);
   $("model").textContent = document.title = health.model ?? "No model";
   $("status").replaceChildren(...parts.map((part) => element("span", {}, [part])));
-}
-
-function pictureView(name) {
-  const view = element("img", { alt: "Picture" });
-  call("GET", `pictures/${name}`).then(({ url }) => (view.src = url), report);
-  return view;
+  if ($("offline").hidden) return;
+  say("", "offline");
+  await refresh();
 }
 
 function showTiles(done, total) {
@@ -80,38 +66,10 @@ function showTiles(done, total) {
   Object.assign($("looking").lastElementChild, { max: total || 1, value: done });
 }
 
-function messageView(message) {
-  const pictures = (message.pictures ?? []).map(pictureView);
-  if (message.role !== "assistant") return element("article", { className: message.role }, [...pictures, message.content]);
-  const copy = button("copy", ["Copy"], async () => {
-    await navigator.clipboard.writeText(message.content);
-    copy.textContent = "Copied";
-  });
-  copy.hidden = !navigator.clipboard || !message.content;
-  const view = element("article", { className: "assistant" }, [
-    element("details", {}, [element("summary", {}, ["Thinking"]), element("p")]),
-    element("div", { className: "text" }),
-    element("ul", { className: "sources" }, [message.sources ?? []].flat().map((each) => element("li", {}, [`${each}`]))),
-    element("footer", {}, [
-      element("span", { className: "ending" }, [ENDINGS[message.finish_reason] ?? ""]),
-      copy,
-      button("retry", ["Try again"], () => takeTurn({ retry: true })),
-    ]),
-  ]);
-  fill(view, message);
-  return view;
-}
-
-function fill(view, message) {
-  const [thinking, text] = view.children;
-  thinking.hidden = !message.reasoning_content;
-  thinking.lastChild.textContent = message.reasoning_content ?? "";
-  // Blocks that have not changed stay, and with them the selection and their layout.
-  const blocks = markdown(message.content);
-  let same = 0;
-  while (same < blocks.length && blocks[same].isEqualNode(text.children[same] ?? null)) same++;
-  while (text.children.length > same) text.lastChild.remove();
-  text.append(...blocks.slice(same));
+function showButtons() {
+  $("send").hidden = chat.writing || sending;
+  $("stop").hidden = !$("send").hidden;
+  $("messages").classList.toggle("busy", $("send").hidden);
 }
 
 // The messages that have not changed stay, as in fill(). A question that has no reply gets an empty one.
@@ -128,26 +86,21 @@ function show(next) {
   if (messages.at(-1)?.role === "user") messages.push({ role: "assistant", content: "", finish_reason: "cancelled" });
   let same = 0;
   while (same < shown.length && JSON.stringify(shown[same]) === JSON.stringify(messages[same])) same++;
-  following(() => {
-    while (list.children.length > same) list.lastChild.remove();
-    list.append(...messages.slice(same).map(messageView));
-    list.lastChild?.classList.toggle("writing", chat.writing);
-  });
+  while (list.children.length > same) list.lastChild.remove();
+  list.append(...messages.slice(same).map((message, index) => messageView(message, same + index, actions)));
+  list.lastChild?.classList.toggle("writing", chat.writing);
+  follow();
   if (!chat.writing) showTiles(0, 0);
-  $("send").hidden = chat.writing;
-  $("stop").hidden = !chat.writing;
+  showButtons();
   say(chat.unsaved ? `${chat.unsaved} The server keeps trying while it runs.` : "", "unsaved");
   clearTimeout(unsavedPoll);
   if (chat.unsaved && !chat.writing) unsavedPoll = setTimeout(guarded(refresh), UNSAVED_POLL_MS);
-  showHealth().catch(() => {});
+  pollIn(0);
 }
 
-// Applies a change, and follows the end of the chat unless the reader has scrolled up.
-function following(change) {
-  const list = $("messages");
-  const atEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 60;
-  change();
-  if (atEnd) list.scrollTop = list.scrollHeight;
+// Keeps the end of the chat in sight as it grows, and as the keyboard takes its room.
+function follow() {
+  if (atEnd) $("messages").scrollTop = $("messages").scrollHeight;
 }
 
 // Shows a chat, and the reply that is being written in it. `accepted` is called once the server has taken the request.
@@ -160,23 +113,34 @@ async function watch(method, path, body, accepted) {
       for (const event of events) {
         reply.content += event.text ?? "";
         reply.reasoning_content += event.thinking ?? "";
-        if (event.notice) say(event.notice);
         if (event.tiles) showTiles(...event.tiles);
-        if (!event.chat) continue;
-        show(event.chat);
-        accepted?.();
-        accepted = null;
+        if (event.chat) {
+          sending = false;
+          show(event.chat);
+          accepted?.();
+          accepted = null;
+        }
+        if (event.notice) say(event.notice);
       }
-      if (chat.writing) following(() => fill($("messages").lastChild, reply));
+      if (chat.writing) fill($("messages").lastChild, reply);
+      follow();
     }
   } catch (error) {
-    if (own.signal.aborted) return;
+    if (connection !== own) return;
     const cut = { ...reply, finish_reason: "cancelled" };
     if (chat.writing) show({ ...chat, writing: false, messages: [...chat.messages, cut] });
-    throw error;
+    if (error.code === "chat_deleted") leaveLostChat();
+    if (!own.signal.aborted) throw error;
   } finally {
-    if (connection === own) connection = null;
+    if (connection === own) [connection, sending] = [null, false];
+    showButtons();
   }
+}
+
+// What is typed goes to a new chat, after the draft that is waiting there.
+function leaveLostChat() {
+  $("draft").value = [localStorage.getItem(draftKey("")), $("draft").value].filter(Boolean).join("\n");
+  show(NO_CHAT);
 }
 
 async function refresh() {
@@ -184,23 +148,32 @@ async function refresh() {
 }
 
 async function takeTurn(turn, accepted) {
-  if (connection) return;
+  if (chat.writing || sending) return;
   say(turn.files?.length ? "Reading the files…" : "");
-  await watch("POST", "chats", { id: chat.id || null, ...turn }, () => {
+  sending = true;
+  showButtons();
+  pollIn(BUSY_POLL_MS);
+  await watch("POST", "chats", { id: chat.id || null, model: picked, changes, ...turn }, () => {
     say("");
+    [changes, atEnd] = [{}, true];
     accepted?.();
-    $("messages").scrollTop = $("messages").scrollHeight;
+    follow();
   });
 }
 
+// A frozen server finds the request when it wakes. The page does not wait for that.
 async function stopWriting() {
-  if (chat.writing) await call("POST", `${pathOf(chat.id)}/stop`);
+  const stopped = connection;
+  if (!chat.writing) return sending && stopped?.abort();
+  const giveUp = setTimeout(() => stopped?.abort(), $("offline").hidden ? ANSWER_MS : 0);
+  call("POST", `${pathOf(chat.id)}/stop`).then(() => clearTimeout(giveUp), report);
 }
 
 async function open(id) {
   await stopWriting();
   connection?.abort();
-  connection = null;
+  [connection, sending, changes, atEnd] = [null, false, {}, true];
+  if (id) picked = null;
   $("drawer").close();
   $("messages").replaceChildren();
   say("");
@@ -210,46 +183,39 @@ async function open(id) {
   try {
     await refresh();
   } catch (error) {
-    if (error.code !== "chat_unreadable") throw error;
-    // What is typed goes to a new chat, after the draft that is waiting there.
-    $("draft").value = [localStorage.getItem(draftKey("")), $("draft").value].filter(Boolean).join("\n");
-    show(NO_CHAT);
+    if (error.code === "chat_unreadable") leaveLostChat();
     throw error;
   }
 }
 
-function chatRow({ id, title, updated, error }) {
-  const when = new Date(updated * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  const label = [element("span", {}, [error ? "Cannot be opened" : title || id]), element("small", {}, [when])];
-  const remove = button("icon", ["×"], async () => {
-    if (!confirm(`Delete “${title || id}”?`)) return;
-    await call("DELETE", pathOf(id));
-    if (id === chat.id) await open("");
-    localStorage.removeItem(draftKey(id));
-    row.remove();
-  });
-  remove.ariaLabel = "Delete";
-  const row = element("li", { className: id === chat.id ? "current" : "" }, [button("open", label, () => open(id)), remove]);
-  return row;
-}
-
-async function listMoreChats() {
-  const { chats, more } = await call("GET", `chats?offset=${$("chats").children.length}`);
-  $("chats").append(...chats.map(chatRow));
-  $("older").hidden = !more;
+async function change(model, changed) {
+  if (model && model !== $("model").textContent) picked = model;
+  if (Object.keys(changed).length) {
+    if (chat.writing) throw new Error("A reply is being written. Wait for it, or stop it.");
+    if (chat.id) await watch("PATCH", pathOf(chat.id), { changes: changed });
+    else changes = { ...changes, ...changed };
+  }
+  pollIn(0);
 }
 
 async function start() {
-  takeKeyFromLink();
+  const refused = await takeKeyFromLink();
   await showHealth();
   $("locked").close();
   await (chat.messages.length || connection ? refresh() : open(chat.id));
+  if (refused) say("That link has an old key. The one from before still works.");
+}
+
+function isSecondTap(event) {
+  const second = event.timeStamp - tapped < DOUBLE_TAP_MS;
+  if (!second) tapped = event.timeStamp;
+  return second;
 }
 
 $("composer").onsubmit = guarded(async (event) => {
   event.preventDefault();
   const typed = $("draft").value;
-  if (!typed.trim()) return;
+  if (!typed.trim() || isSecondTap(event)) return;
   const attached = waitingFiles();
   const files = await Promise.all(attached.map(encoded));
   // The draft stays until the server has the question. Its first line keeps its indentation.
@@ -259,48 +225,53 @@ $("composer").onsubmit = guarded(async (event) => {
     keepDraft();
   });
 });
+$("stop").onclick = guarded((event) => isSecondTap(event) || stopWriting());
 $("attach").onclick = () => $("picker").click();
 $("photo").onclick = () => $("camera").click();
 $("picker").onchange = $("camera").onchange = guarded(({ target }) => {
-  const picked = [...target.files];
+  const chosen = [...target.files];
   target.value = "";
-  addFiles(picked);
+  addFiles(chosen);
 });
-$("draft").oninput = guarded(keepDraft);
+$("draft").oninput = guarded(() => {
+  tapped = -Infinity;
+  keepDraft();
+});
 $("draft").onkeydown = (event) => {
   // On a touch keyboard, Enter is the only way to a new line.
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
   $("composer").requestSubmit();
 };
-$("stop").onclick = guarded(stopWriting);
 $("new-chat").onclick = guarded(() => open(""));
-$("older").onclick = guarded(listMoreChats);
-$("show-chats").onclick = guarded(async () => {
-  $("chats").replaceChildren();
-  await listMoreChats();
-  $("drawer").showModal();
-});
-$("drawer").onclick = (event) => {
-  if (event.target === $("drawer")) $("drawer").close();
-};
-$("theme").onclick = () => {
-  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  const theme = (document.documentElement.dataset.theme || system) === "dark" ? "light" : "dark";
-  localStorage.setItem("theme", (document.documentElement.dataset.theme = theme === system ? "" : theme));
-};
-$("unlock").onsubmit = guarded(() => {
-  keepKey($("key").value.trim());
+$("unlock").onsubmit = guarded(async (event) => {
+  event.preventDefault();
+  const accepted = await keepKey($("key").value);
+  say(accepted ? "" : "That is not this server's key. Copy the link that it printed last.", "wrong-key");
+  if (!accepted) return;
   $("key").value = "";
-  return start();
+  await start();
 });
+$("messages").onscroll = ({ target }) => {
+  atEnd = target.scrollHeight - target.scrollTop - target.clientHeight < 60;
+};
+new ResizeObserver(follow).observe($("messages"));
+document.addEventListener("offline-server", () => pollIn(BUSY_POLL_MS));
 document.onvisibilitychange = () => {
   if (!document.hidden) guarded(refresh)(); // the terminal may have gone on with the chat
-  showHealth().catch(() => {});
+  pollIn(0);
 };
 window.onhashchange = guarded(start);
 
-document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
+setUpSettings({ change, chat: () => (chat.id ? chat : { title: changes.title, system: changes.system, settings: changes }) });
+setUpDrawer({
+  open,
+  currentId: () => chat.id,
+  async deleted(id) {
+    if (id === chat.id) await open("");
+    localStorage.removeItem(draftKey(id));
+  },
+});
 chat = { ...NO_CHAT, id: sessionStorage.getItem("chat") ?? "" };
 $("draft").value = localStorage.getItem(draftKey(chat.id)) ?? "";
 guarded(start)();
