@@ -12,7 +12,7 @@ from mobile_llm.selection.request import Request
 from mobile_llm.selection.targets import cpu_targets
 
 MB = 10**6
-WORKING_BYTES = 32 * MB  # of `memory` are left for the reads' buffers and the rows of a prompt's choices
+WORKING_BYTES = 48 * MB  # of `memory` are left for the reads' buffers and the rows of a prompt's choices
 SPARED_SHARE = 0.85  # of the room that is left for experts; a cache that took it all would get Termux killed
 
 
@@ -31,7 +31,7 @@ def within_memory(request: Request) -> Request:
                 f"The model needs {-(-least // MB)} MB {why}, but memory is {request.memory:g} MB.\n"
                 "Raise --memory, or choose a smaller model."
             )
-        rooms.append(request.memory * MB - min(request.memory * MB / 16, WORKING_BYTES) - (weights - experts))
+        rooms.append(request.memory * MB - min(request.memory * MB / 8, WORKING_BYTES) - (weights - experts))
     if layers and not request.ignore_memory:
         others = request.bytes_at(cpu_targets()[0], request.context) - experts
         if (room := budget.room_on(None).nbytes - others) < experts:

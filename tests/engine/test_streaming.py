@@ -16,7 +16,7 @@ from mobile_llm.selection import budget
 from mobile_llm.weights.gguf_file import GGUFFile, OpenFile
 
 SEEDED = {"max_tokens": 20, "seed": 1, "ignore_eos": True}
-MEMORY = 0.055  # MB; room for three of the six experts
+MEMORY = 0.06  # MB; room for three of the six experts
 
 
 @pytest.fixture
