@@ -11,6 +11,7 @@ import pytest
 import requests
 from support.serving import HI, scripted
 from support.stand_in_sensors import eventually
+from support.tiny_models import write_model
 
 from mobile_llm.apps import chats
 from mobile_llm.server import page_turn
@@ -106,8 +107,9 @@ def test_bad_turns_store_nothing(served, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_a_server_that_is_ended_during_a_reply_keeps_the_question_and_what_was_shown(number):
-    line = [sys.executable, "-c", PROGRAM, "serve", "tiny", "--port", "0", "--api-key", "k", "--system", "s"]
+def test_a_server_that_is_ended_during_a_reply_keeps_the_question_and_what_was_shown(number, tmp_path):
+    model = write_model(tmp_path / "tiny.gguf")
+    line = [sys.executable, "-c", PROGRAM, "serve", model, "--port", "0", "--api-key", "k", "--system", "s"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
