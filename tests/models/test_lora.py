@@ -58,7 +58,7 @@ def adapt_everything(architecture):
     return pairs, tuned
 
 
-@on_paths("numpy", "native")
+@on_paths("numpy", slow=["native"])
 @pytest.mark.parametrize("architecture", ["llama", "phi3", "qwen35", "granitemoe"])
 def test_every_matrix_is_adapted(path, architecture, tmp_path):
     pairs, tuned = adapt_everything(architecture)
