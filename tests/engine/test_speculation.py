@@ -73,7 +73,7 @@ def test_a_slow_spell_does_not_make_drafts_look_free():
 
 def test_a_cliff_does_not_raise_the_cost_of_smaller_steps():
     costs = Costs()
-    for size, seconds in [(1, 1.0), (1, 1.0), (2, 3.0), (4, 1.3), (5, 3.2), (8, 3.3)]:
+    for size, seconds in [(1, 1.0), (1, 1.0), *[(2, 3.0), (4, 1.3), (5, 3.2), (8, 3.3)] * 3]:
         costs.record(size, seconds)
     assert max(costs.of[size] for size in (2, 3, 4)) == pytest.approx(1.3) and costs.of[6] > 3
 

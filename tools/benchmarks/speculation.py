@@ -4,15 +4,18 @@ With --llama, the path of llama.cpp's llama-speculative-simple, that runs too: w
 """
 
 import argparse
+import itertools
 import os
 import re
 import statistics
 import subprocess
+import time
 
 from mobile_llm import LLM
 from mobile_llm.device import cpu
 from mobile_llm.storage import cache_dir
 
+TURN = 16  # tokens
 PARAGRAPH = (
     "The lighthouse keeper woke before dawn and climbed the narrow stairs to the lamp room. He cleaned the salt from "
     "the windows, checked the oil, and wrote the weather in his log. A fishing boat had passed in the nigth, and he "
@@ -57,16 +60,24 @@ TASKS = {
 }
 
 
-def ours(llm: LLM, prompt: str, options: dict, on_first: bool) -> list[float]:
-    """Tokens a second without drafts and with them, then the tokens drafted and accepted."""
-    replies = {}
-    for llm.speculate in (on_first, not on_first):
-        replies[llm.speculate] = llm.chat([{"role": "user", "content": prompt}], **options)
-        replies[llm.speculate].read()
-    if replies[False].text != replies[True].text:
+def ours(both: list[LLM], prompt: str, options: dict) -> list[float]:
+    """Tokens a second without drafts and with them, then the tokens drafted and accepted.
+
+    The two replies take turns, a few tokens at a time, so that a drift in the machine's speed falls on both.
+    """
+    replies, seconds = [llm.chat([{"role": "user", "content": prompt}], **options) for llm in both], [0.0, 0.0]
+    for turn in itertools.count():
+        if all(reply.finish_reason for reply in replies):
+            break
+        for index, (llm, reply) in enumerate(zip(both, replies, strict=True)):
+            began = time.perf_counter()
+            list(itertools.islice(reply, TURN if turn else 1))
+            with llm.scheduler.exclusive():  # waits for the step under way
+                seconds[index] += time.perf_counter() - began - (0 if turn else reply.prefill_seconds)
+    if replies[0].text != replies[1].text:
         raise SystemExit(f"The replies differ: {prompt}")
-    rates = [(replies[on].generated_tokens - 1) / replies[on].decode_seconds for on in (False, True)]
-    return [*rates, replies[True].drafts.drafted, replies[True].drafts.accepted]
+    drafts = replies[1].drafts
+    return [*((replies[0].generated_tokens - 1) / each for each in seconds), drafts.drafted, drafts.accepted]
 
 
 def theirs(program: str, llm: LLM, draft: str, prompt: str, options: dict, most: int) -> float:
@@ -75,7 +86,7 @@ def theirs(program: str, llm: LLM, draft: str, prompt: str, options: dict, most:
     threads = len(cpu.usable_cores())
     flags = ["-m", llm.path, "-p", text, "-n", options["max_tokens"], "-c", 1024, "-t", threads, "-s", options["seed"]]
     flags += ["--temp", options["temperature"], "--top-k", 40, "--top-p", 1, "--min-p", 0]
-    flags += ["-md", draft, "-td", threads, "--spec-type", "draft-simple", "--spec-draft-n-max", most] if most else []
+    flags += ["-md", draft, "-td", threads, "--spec-type", "draft-simple", "--spec-draft-n-max", most]
     said = subprocess.run([program, *map(str, flags)], capture_output=True, text=True, errors="replace", check=True)
     return float(re.findall(r"decoded .* speed: +([\d.]+)", said.stderr + said.stdout)[-1])
 
@@ -98,14 +109,19 @@ def main() -> None:
         os.environ["XDG_CACHE_HOME"] = str(cache_dir() / "avx2")  # or later runs would remember these kernels
     options = {"max_tokens": arguments.tokens, "temperature": arguments.temperature, "seed": 1}
 
-    with LLM(arguments.model, draft=arguments.draft, device=arguments.device, power="fast") as llm:
-        llm.scheduler.session.finish_tuning()
-        llm.generate("Once upon a time", max_tokens=8, ignore_eos=True).read()
+    settings = {"device": arguments.device, "power": "fast"}
+    with (
+        LLM(arguments.model, speculate=False, **settings) as plain,
+        LLM(arguments.model, draft=arguments.draft, **settings) as llm,
+    ):
+        for each in (plain, llm):
+            each.scheduler.session.finish_tuning()
+            each.generate("Once upon a time", max_tokens=8, ignore_eos=True).read()
         print(f"{llm.name} on {llm.info.gpu or 'the CPU'}, with {' and '.join(llm.drafters)} (tokens/s)")
         print(f"{'task':9}{'off':>7}{'on':>7}{'gain':>7}{'accepted':>10}  each prompt's gain")
         for task in arguments.tasks:
             prompts = TASKS[task][: arguments.prompts]
-            runs = [ours(llm, prompt, options, bool(index % 2)) for index, prompt in enumerate(prompts)]
+            runs = [ours([plain, llm], prompt, options) for prompt in prompts]
             offs, ons, drafted, accepted = zip(*runs, strict=True)
             off, on = statistics.harmonic_mean(offs), statistics.harmonic_mean(ons)
             gains = " ".join(f"{run[1] / run[0]:.2f}" for run in runs)

@@ -13,7 +13,7 @@ EXTRA_TOKEN_COST = 0.15  # in steps, until measured
 STREAMED_TOKEN_COST = 0.5  # the same, where a further token's experts may have to come from storage
 AGEING_STEPS = 128  # one measurement of each cost is forgotten this often, so that a bad patch rules nothing out
 FRESH_STEPS = 32  # after so many larger steps, one of a single token is measured again, since the others refer to it
-SPEED_UP = 0.9  # a larger step that takes less than this shows that the single ones were timed in a bad patch
+SPEED_UP = 0.7  # a larger step that takes less than this shows that the single ones were timed in a bad patch
 SIZES = range(2, FEW_TOKENS + 1)
 
 
@@ -46,7 +46,7 @@ class Costs:
             self.seconds = seconds / self.of[size]
             self._single = deque([self.seconds], maxlen=5)
         elif self.seconds:
-            self._ratios[size].append(max(1.0, seconds / self.seconds))
+            self._ratios[size].append(max(1.0, seconds / max(self.seconds, self._single[-1])))
             self._estimate()
         if self._steps % AGEING_STEPS == 0:
             for ratios in filter(None, self._ratios.values()):
@@ -56,9 +56,13 @@ class Costs:
     def _estimate(self) -> None:
         """Kernels take tokens in tiles, so each size has its own cost. The prior, scaled, fills the gaps between them.
 
-        Interruptions only ever add time, so of two readings the lower counts, and no step costs more than a larger one.
+        A size that looks dear is not tried again, so one reading cannot raise it above the prior, or a larger size.
         """
-        measured = {1: 1.0} | {size: median_low(ratios) for size, ratios in self._ratios.items() if ratios}
+        measured = {1: 1.0} | {
+            size: median_low([*ratios, self._prior[size]] if len(ratios) < 3 else ratios)
+            for size, ratios in self._ratios.items()
+            if ratios
+        }
         scales = np.interp(list(self._prior), list(measured), [measured[size] / self._prior[size] for size in measured])
         costs = np.maximum(1.0, scales * list(self._prior.values()))
         bounds = [

@@ -20,11 +20,11 @@ from mobile_llm.runtime.relay import Relay
 
 # A drafter has an account of the time that it has saved and spent, in the target's steps. It rests while that is
 # overdrawn, so in all it can lose no more than its opening balance and its allowance.
-OPENING_BALANCE, HIGHEST_BALANCE = 6.0, 48.0
+OPENING_BALANCE, HIGHEST_BALANCE = 16.0, 64.0
 ALLOWANCE = 0.01  # of the target's time
 PROBE_TOKENS = 24  # after so many without a draft it guesses unchecked, if it can afford to, to see if it would pay now
 GOOD_ACCEPTANCE = 1 / 3
-SHORTEST_READ = 32  # tokens that it reads of a text that it has fallen behind; more if its balance allows
+SHORTEST_READ, READING_SHARE = 32, 1 / 4  # of a text that it lags behind: tokens, or what this much of its balance buys
 RECENT_TOKENS, MOST_UNLIKELY = 48, 0.2  # with a greater share of these beyond the head's likely rows, it uses them all
 
 
@@ -72,7 +72,7 @@ class ModelDrafter(Drafter):
         if not self.costs.seconds:
             self.costs.record(1, self.step_cost * self._target_costs.seconds)
         token_cost = self.step_cost * self.costs.of[FEW_TOKENS] / FEW_TOKENS
-        affordable = min(LONGEST_READ, max(SHORTEST_READ, int(self.balance / 2 / token_cost)))
+        affordable = min(LONGEST_READ, max(SHORTEST_READ, int(self.balance * READING_SHARE / token_cost)))
         count, gain = self._plan(offer)
         try:
             unread = self.reader.unread(reply, notes.hidden, affordable)
