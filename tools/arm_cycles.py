@@ -48,6 +48,7 @@ DEPTH = 4096
 SAMPLES, ENOUGH = 7, 1e6  # the most groups of a launch that are traced; the instructions after which no more are
 TAILS = 4  # the activations follow Student's t with this many degrees of freedom
 OUTLIER_EVERY = 800  # columns, as in SmolLM2-1.7B on prose
+PREPARING = ("quantize_spans", "attention_pack")  # these run whole, since the next launch's work depends on them
 TOLERANCE = 1.02
 
 
@@ -108,8 +109,8 @@ class Layer:
             group = int((0.5 + samples * 0.618034) % 1 * total)  # evenly spread, however many are taken
             self.runner.run_groups(launch, groups, range(group, group + 1), _traced(sampled))
             samples += 1
-        if not any(buffer.role in ("weights", "state") for buffer in buffers_of([launch])):
-            self.runner.run_groups(launch, groups, range(total), subprocess.run)  # a product's work depends on these
+        if launch.kernel.name in PREPARING:
+            self.runner.run_groups(launch, groups, range(total), subprocess.run)
         return {path: count * total / samples for path, count in sampled.items()}
 
 
