@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.config import MatrixShape
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUConfig, axis, for_each_dot
+from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 WARP = 16
 IMAGE_LINE = 1 << 16  # bytes
@@ -50,6 +51,11 @@ class MaliConfig(GPUConfig):
     @property
     def settings(self) -> str:
         return super().settings + " matrix" * self.matrix
+
+    def unrolls(self, layouts: tuple[Layout, ...]) -> bool:
+        """Not the 512 lookups of a long step, which take many times as long to compile and gain little."""
+        long = any(layout.quant and layout.quant.lookup and layout.step > 2 * BLOCK for layout in layouts)
+        return super().unrolls(layouts) and not (long and self.lookup == "pairs")
 
     def prefill_shape(self) -> MatrixShape:
         """A warp has 16 rows and 32 tokens, which counts as 4 lanes of 8. The first warps share their tokens."""

@@ -20,9 +20,9 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
     {% call(type, weights) work.each_matrix() %}
     {% set step_size = type.layout.words * unpack.NEXT %}
     CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ step_size }};
-    const uint stride = slices * {{ step_size * 4 * VECTOR }};
 
     {% if TOKENS == 1 %}
+    const uint stride = slices * {{ step_size * 4 * VECTOR }};
     // One token has registers for a second cursor, which saves working its address out at each step.
     global const uint4 *x_at = at_byte(uint4, x_q8, 16 * (slice * {{ type.blocks }} * next_block + 3 * token));
     const uint x_bytes = slices * {{ 16 * type.blocks }} * next_block, blocks = slices * {{ type.blocks }};
@@ -81,7 +81,11 @@ KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
             body += {{ type.block_words * unpack.NEXT }}, x = at_byte(uint4, x, 16 * next_block);
         }
         {% endfor %}
-        at = advanced(at, stride){{ ", x_at = at_byte(uint4, x_at, x_bytes)" if TOKENS == 1 }};
+        {% if TOKENS == 1 %}
+        at = advanced(at, stride), x_at = at_byte(uint4, x_at, x_bytes);
+        {% else %}
+        at = advanced(at, slices * {{ step_size * 4 * VECTOR }});
+        {% endif %}
     }
     {% endcall %}
 }

@@ -46,6 +46,7 @@ HERE = Path(__file__).resolve().parent
 BASELINE = HERE / "kernel_costs.json"
 TABLE_GPUS = ("adreno-740", "mali-g610")
 NEAREST_PHONE = {"adreno-660": "adreno-650", "mali-g57": "mali-g77"}
+DECODE_TYPES = tuple(type for type, quant in QUANTS.items() if not quant.widened)  # the rest are like IQ4_XS
 PREFILL_TYPES = (Type.Q4_0, Type.Q4_K, Type.Q6_K, Type.Q8_0)
 HARDEST_TYPES = (Type.Q4_0, Type.Q5_K, Type.Q6_K)  # both blocks written out; minima and two planes; two groups
 ATTENTION_CASES = ((64, 3, "f16"), (64, 7, "q4_0"), (96, 1, "f16"), (128, 4, "q8_0"), (128, 8, "f16"), (256, 8, "f16"))
@@ -55,7 +56,7 @@ PREFILL_TOKENS = 512
 # The last two are the means over the layers of SmolLM2-1.7B Q4_0, on 512 tokens of prose.
 LAYER = ((5120, 3072, 3.8, 0.009), (3072, 3072, 1.9, 0.097), (16384, 3072, 0.5, 0.006), (3072, 8192, 9.9, 0.18))
 TOLERANCE = 0.02
-BATCH = 12  # programs for one start of the compiler
+BATCH = 6  # programs for one start of the compiler
 
 Figures = dict[str, Any]
 
@@ -141,7 +142,7 @@ def matrix(config: GPUConfig, types: tuple[Type, ...], bucket: int, **features: 
 def matvec_costs(config: GPUConfig, type: Type, bucket: int, codes: Sequence[list[str]]) -> Figures:
     """For each weight and token. The loops with dot products are that of the steps, and perhaps one of their blocks."""
     (code,), layout, shape = codes, layout_of(type), matrix(config, (type,), bucket)[1]
-    loops, run = loops_of(code), config.decode_blocks if bucket == 1 else 1
+    loops, run = loops_of(code), config.decode_blocks if bucket == 1 and config.unrolls((layout,)) else 1
     along = [loop for loop in loops if sum(map(phone_isa.is_dot, code[slice(*loop)])) >= 16]
     turns = dict(zip(along, (layout.steps(SIZE) / shape.slices, layout.step / 32 / run), strict=False))
     rest = executed(code, [0 if loop in turns else 1 for loop in loops])
@@ -289,7 +290,7 @@ def main() -> int:
             found = spills(gpu, programs, args.jobs)
             print(f"{gpu}: {len(programs) - len(found)} of {len(programs)} programs compile with no spill", flush=True)
         else:
-            figures = table(gpu, configs_of(gpu)[0], tuple(QUANTS), PREFILL_TYPES, args.jobs)
+            figures = table(gpu, configs_of(gpu)[0], DECODE_TYPES, PREFILL_TYPES, args.jobs)
             for name, own in figures.items():
                 print(f"{gpu:11} {name:15}", *(f"{measure} {value:<6}" for measure, value in own.items()))
             if args.update:

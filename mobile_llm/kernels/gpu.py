@@ -181,6 +181,10 @@ class GPUConfig(KernelConfig):
         tokens = power_of_two_below(min(room, LANE_TOKENS // 4 if self.dot == "float" else LANE_TOKENS))
         return MatrixShape(self.few_rows, lanes, group_rows, slices, tokens)
 
+    def unrolls(self, layouts: tuple[Layout, ...]) -> bool:
+        """Whether the kernel for one token writes its blocks out."""
+        return self.dot != "float"
+
     def float_shape(self) -> MatrixShape:
         """Of matmul_floats.cl. The more tokens a group takes, the less often weights are read."""
         token_lanes = power_of_two_below(min(64 // self.float_tokens, self.prefill_group // 16))

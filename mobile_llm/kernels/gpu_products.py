@@ -48,7 +48,7 @@ def matvec(
         GATED_ROWS=shape.rows if activation else 0,
         TOKENS=shape.tokens,
         RUN=config.decode_blocks,
-        UNROLLED=bucket == 1 and config.dot != "float",
+        UNROLLED=bucket == 1 and config.unrolls(layouts),
         FORMS=forms,
         GATED=bool(activation),
         ACTIVATION=f"ACTIVATION_{activation}",

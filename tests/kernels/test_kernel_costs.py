@@ -17,6 +17,7 @@ from mobile_llm.kernels import families
 from mobile_llm.models.shapes import TYPES, RandomFile
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tools"))
+import attention_costs
 import kernel_costs as costs
 
 GPUS = pytest.mark.parametrize("gpu", costs.TABLE_GPUS)
@@ -92,7 +93,7 @@ def test_regressions_are_found():
 @GPUS
 def test_no_count_is_worse_than_the_baseline(gpu):
     need("bwrap")
-    figures = costs.table(gpu, costs.configs_of(gpu)[0], tuple(costs.QUANTS), costs.PREFILL_TYPES)
+    figures = costs.table(gpu, costs.configs_of(gpu)[0], costs.DECODE_TYPES, costs.PREFILL_TYPES)
     assert figures.keys() == BASELINE[gpu].keys()
     assert not list(costs.regressions(figures, BASELINE[gpu]))
 
@@ -105,3 +106,9 @@ def test_the_default_kernels_do_not_spill(gpu):
     config = costs.configs_of(gpu)[0]
     kernels = [*costs.matrix_kernels(config, (Type.Q4_K, Type.Q6_K, Type.F16)), *costs.other_kernels(config)]
     assert not costs.spills(gpu, {config.program(kernel): name for name, kernel in kernels})
+
+
+@compiles
+def test_prefill_attention_costs_no_more_than_its_limits():
+    need("bwrap")
+    assert attention_costs.main() == 0
