@@ -1,10 +1,11 @@
 """Decode speed with speculation on and off, on replies that copy their input, on prose and on code.
 
-With --llama, the path of llama.cpp's llama-speculative-simple, that runs too: with the draft model and without.
+With --llama, the path of llama.cpp's llama-speculative-simple, that runs too, and so does the llama-bench on the PATH.
 """
 
 import argparse
 import itertools
+import json
 import os
 import re
 import statistics
@@ -84,6 +85,23 @@ def theirs(program: str, llm: LLM, draft: str, prompt: str, options: dict, most:
     """Tokens a second with drafts of up to `most` tokens."""
     text = llm.tokenizer.decode(llm.prompt_tokens([{"role": "user", "content": prompt}]))
     threads = len(cpu.usable_cores())
+    if not most:
+        plain = [
+            "llama-bench",
+            "-m",
+            llm.path,
+            "-p",
+            0,
+            "-n",
+            options["max_tokens"],
+            "-r",
+            1,
+            "-t",
+            threads,
+            "-o",
+            "json",
+        ]
+        return json.loads(subprocess.check_output(list(map(str, plain)), stderr=subprocess.DEVNULL))[0]["avg_ts"]
     flags = ["-m", llm.path, "-p", text, "-n", options["max_tokens"], "-c", 1024, "-t", threads, "-s", options["seed"]]
     flags += ["--temp", options["temperature"], "--top-k", 40, "--top-p", 1, "--min-p", 0]
     flags += ["-md", draft, "-td", threads, "--spec-type", "draft-simple", "--spec-draft-n-max", most]
