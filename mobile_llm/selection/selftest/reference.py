@@ -19,8 +19,8 @@ TOLERANCE = 3e-4
 # sqrt(32) that is 7e-4, 5.6e-3 and 0.088. The finer two also leave room for a second such value.
 ATTENTION_TOLERANCE = {"f16": 2e-3, "q8_0": 1.5e-2, "q4_0": 0.1}
 # More, with int8 products. Rounding takes 0.6% (rms) from each of normal queries, keys and values, and 0.5% from the
-# weights: 1.2% together. Twice that leaves room for the worst of several hundred tokens.
-INT8_ATTENTION_TOLERANCE = 0.025
+# weights: 1.2% together. The worst of several hundred tokens reaches 2.1% with four heads of 32, and more with fewer.
+INT8_ATTENTION_TOLERANCE = 0.04
 # Of a token's whole result, where its experts' hidden values are rounded to int8, which leaves about 1% of noise.
 EXPERTS_TOLERANCE = 0.03
 CLOSE_SCORES = 1e-5  # of two experts, between which a sound device may choose either
