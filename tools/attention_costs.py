@@ -6,12 +6,12 @@ of the machine code counts as often as it turns; outside the loop over pages, as
 Exits 1 if a count is above its limit.
 """
 
-import re
 import sys
 from collections.abc import Callable
 
 import kernel_costs
 import phone_isa
+from kernel_costs import loops_of
 
 from mobile_llm.kernels import attention
 from mobile_llm.kernels.abi import AS_FLOATS, PAGE
@@ -20,17 +20,6 @@ QUERY_HEADS, KV_HEADS, SIZE, DEPTH, CHUNK = 24, 8, 128, 2048, 512
 FLOAT_PAGES = 1.75  # the first, and a query's own: all of it or half
 LIMITS = {"adreno-740": 9.9e6, "mali-g610": 11.2e6}
 Span = tuple[int, int]
-
-
-def loops_of(code: list[str]) -> list[Span]:
-    labels = {line[:-1]: at for at, line in enumerate(code) if line.endswith(":")}
-    ends = {}
-    for at, line in enumerate(code):
-        if jump := re.search(r"#(l\d+)|^BRANCH.*offset:(-\d+)", line):
-            start = labels[jump[1]] if jump[1] else at + 1 + int(jump[2])
-            if start <= at:
-                ends[start] = at + 1
-    return sorted(ends.items())
 
 
 def inside(span: Span, loops: list[Span]) -> list[Span]:
