@@ -52,6 +52,13 @@ class MaliConfig(GPUConfig):
     def settings(self) -> str:
         return super().settings + " matrix" * self.matrix
 
+    def matrix_shape(
+        self, layouts: list[Layout], rows: int, cols: int, bucket: int, gated: bool = False
+    ) -> MatrixShape:
+        """A gated product has registers for only 4 tokens."""
+        shape = super().matrix_shape(layouts, rows, cols, bucket, gated)
+        return replace(shape, tokens=min(shape.tokens, 4)) if gated else shape
+
     def unrolls(self, layouts: tuple[Layout, ...]) -> bool:
         """Not the 512 lookups of a long step, which take many times as long to compile and gain little."""
         long = any(layout.quant and layout.quant.lookup and layout.step > 2 * BLOCK for layout in layouts)

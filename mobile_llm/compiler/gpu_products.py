@@ -123,7 +123,7 @@ def quantized(b: Builder, x: Op) -> Spans:
     inputs = b.scratch("q8", tokens * gpu_products.span_bytes(x.width))
     outliers = b.scratch("floats", tokens * gpu_products.outlier_bytes(x.width))
     kernel, together = gpu_products.quantize_spans(config)
-    arguments = [b.program.step, *floats, x.width, inputs, outliers, *masks, words]
+    arguments: list[Argument] = [b.program.step, *floats, x.width, inputs, outliers, *masks, words]
     b.launch(kernel, arguments, lambda n: (-(-n.tokens // together), 1, 1))
     return Spans(x.width, floats, inputs, outliers, masks[0])
 
