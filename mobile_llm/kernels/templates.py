@@ -1,4 +1,4 @@
-"""From a kernel's template to flat OpenCL C. docs/kernels.md says how to write one.
+"""From a kernel's template to flat OpenCL C. docs/contributing/gpu-kernels.md says how to write one.
 
 Jinja unrolls and chooses. Then constants and primitives, the one-line `#define`s of a family, are replaced by what
 they stand for, so a driver sees no macro and no function but the kernel.

@@ -3,7 +3,7 @@
 Activations: a token's outliers are set apart, and meet the exact weights in float. The rest are rounded to int8.
 Weights: a row's quants are widened to int8 under the scale of the span's loudest group. If that group stands far above
 most, the quiet ones would lose their bits, so they get a further pass under a scale of their own.
-docs/cpu-kernels.md has the reasons.
+docs/contributing/cpu-kernels.md has the reasons.
 """
 
 SPAN = 256  # columns under one scale; 256 * 127 * 127 is just under 2^22
