@@ -36,7 +36,9 @@ class CPUConfig(KernelConfig):
         """`kernels` gives the types of each kernel's arguments; dispatch.cl numbers the kernels in this order."""
         width = f", min_vector_width({min(self.vector, 16) * 32})"
         target = f'__attribute__((target("{self.target}"){width}))' if self.target else ""
-        constants: Constants = dict(self.macros, VECTOR=self.vector, TARGET=target, ENTRY=ENTRY, COUNTER_INTS=COUNTER_INTS)
+        constants: Constants = dict(
+            self.macros, VECTOR=self.vector, TARGET=target, ENTRY=ENTRY, COUNTER_INTS=COUNTER_INTS
+        )
         files: tuple[str, ...] = ("cpu/prelude.cl", *self.instructions, "buffer.cl", "common.cl")
         files += ("cpu/spans.cl", self.strips) if self.strips else ()
         parts = [

@@ -56,7 +56,9 @@ class WatchedLLM(LLM):
                 return Watched(NumpyExecutable(request.graph, request.context, request.kv, chunk=24), self)
             return Watched(real.replace(failed.inner) if failed else real.load_best(), self)
 
-        return FakeLoader(load)
+        loader = FakeLoader(load)
+        loader.request = request
+        return loader
 
     def fail_at(self, count, error, when="after"):
         """Raise once, at the backend's call of that number from now on."""
