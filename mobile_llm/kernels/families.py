@@ -24,7 +24,7 @@ def alternatives(config: GPUConfig, profile: Profile, thorough: bool) -> list[Ax
 
     def is_other(change: Change) -> bool:
         changed = replace(config, **change)
-        return changed != config and changed == changed.within(config.most_lanes)
+        return changed.settings != config.settings and changed == changed.within(config.most_lanes)
 
     axes = [list(filter(is_other, axis)) for axis in config.axes(profile, thorough)]
     return [axis for axis in axes if axis]
