@@ -19,7 +19,7 @@ def run(executable, rows):
 
 def test_a_second_graph_reads_the_first_one_s_weights_and_can_be_freed(path):
     rng = np.random.default_rng(0)
-    x, shared, own = exact_inputs(64, rng), random_tensor(Type.Q4_0, 96, 64, rng), random_tensor(Type.F16, 5, 96, rng)
+    x, shared, own = exact_inputs(64, rng), random_tensor(Type.F16, 96, 64, rng), random_tensor(Type.F16, 5, 96, rng)
     first = open_path(ops.with_head(ops.Matmul(x, (shared,)), random_tensor(Type.F16, INPUT_ROWS, 96, rng)), path)
     first.submit([1, 2], 1)
     logits = first.logits(0)

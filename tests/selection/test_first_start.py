@@ -214,7 +214,8 @@ def test_a_model_may_take_40_percent_of_a_phones_ram_with_a_notice(phone, monkey
 
 def test_a_further_graph_is_checked_and_budgeted_and_shares_the_weights(phone):
     first, headless = phone.open(device="gpu"), Graph({"hidden": SMALL.outputs["hidden"]})
-    phone.available = budget.HEADROOM + budget.bytes_of(headless.matrices)
+    alone = budget.program_bytes(first.device.compile(headless, 512, "f16"))
+    phone.available = budget.HEADROOM + alone - budget.bytes_of(headless.matrices) // 2
     further = phone.loader.beside(headless, 512)
     assert further.device is first.device and len(phone.checked) == 2
     assert phone.loader.beside(headless, 512) is further

@@ -2,12 +2,12 @@
 
 import pytest
 from support.stand_in_sensors import eventually
-from test_server_page import driver, page  # noqa: F401
 
 pytestmark = pytest.mark.slow
+pytest_plugins = ["support.browser"]
 
 
-def test_a_long_document_is_attached_and_its_sources_are_listed(page, tmp_path):  # noqa: F811
+def test_a_long_document_is_attached_and_its_sources_are_listed(page, tmp_path):
     (tmp_path / "<b>house.md").write_text("Plain weather today.\n" * 400 + "The spare key is in the shed.\n")
     page.find("#picker").send_keys(str(tmp_path / "<b>house.md"))
     assert eventually(lambda: "<b>house.md" in "".join(page.texts("#attached li")))

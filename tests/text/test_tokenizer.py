@@ -159,7 +159,8 @@ def test_an_end_of_turn_token_is_found_and_hidden_whatever_its_type(tmp_path, ma
 @pytest.mark.parametrize(
     ("model", "keys", "named"),
     [
-        ("bert", {}, "'bert'"),
+        ("rwkv", {}, "'rwkv'"),
+        ("bert", {}, "unknown words"),
         ("gpt2", {"pre": "viking", "merges": ["a b"]}, "'viking'"),
         ("gpt2", {"merges": ["a b"]}, "tokenizer.ggml.pre"),
         ("gpt2", {"pre": "qwen2"}, "tokenizer.ggml.merges"),
