@@ -23,6 +23,9 @@ import kernel_costs as costs
 GPUS = pytest.mark.parametrize("gpu", costs.TABLE_GPUS)
 PHONES = json.loads((costs.HERE / "phones.json").read_text())
 BASELINE = json.loads(costs.BASELINE.read_text())
+# Bits a weight of the types that are widened as they load: 4 for the quant, and the scales.
+HELD_BITS = dict.fromkeys((Type.MXFP4, Type.IQ2_XS, Type.IQ2_S), 4.5)
+HELD_BITS |= dict.fromkeys((Type.IQ2_XXS, Type.IQ3_XXS, Type.IQ3_S), 4.25)
 
 
 def lowered(gpu, file):
@@ -44,7 +47,9 @@ def test_a_token_reads_little_more_than_the_file(gpu, shape, type):
     read = sum(
         a.nbytes for launch in products for a in launch.arguments if isinstance(a, Buffer) and a.role == "weights"
     )
-    assert 1 <= read / sum(tensor.nbytes for tensor in file.tensors.values() if len(tensor.shape) == 2) <= 1.05
+    matrices = [tensor for tensor in file.tensors.values() if len(tensor.shape) == 2]
+    held = sum(HELD_BITS[m.type] * m.rows * m.cols / 8 if m.type in HELD_BITS else m.nbytes for m in matrices)
+    assert 1 <= read / held <= 1.05
 
 
 @GPUS
