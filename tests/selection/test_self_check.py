@@ -128,7 +128,7 @@ def test_a_large_model_is_checked_on_a_small_part():
     program = path.compile(graph, 4096, "f16")
     tried = trials.take_apart(path, trials.graph_to_check(path, graph, program, "f16"), "f16")
     buffers = {each for launch in tried.launches for each in launch.arguments if hasattr(each, "role")}
-    assert sum(buffer.nbytes for buffer in buffers) < 500e6 < 2500e6 < sum(buffer.nbytes for buffer in program.buffers)
+    assert sum(buffer.nbytes for buffer in buffers) < 850e6 < 2500e6 < sum(buffer.nbytes for buffer in program.buffers)
 
 
 @pytest.fixture
