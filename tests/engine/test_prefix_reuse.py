@@ -82,7 +82,7 @@ def test_checkpoints_give_way_where_memory_is_short(open_tiny, monkeypatch):
 
 @pytest.mark.slow
 def test_memory_is_flat_over_200_turns(open_tiny):
-    llm, messages, sizes = open_tiny("lfm2", context=256), [SYSTEM], []
+    llm, messages, sizes, entries = open_tiny("lfm2", context=256), [SYSTEM], [], []
     for turn in range(200):
         if turn == 100:
             tracemalloc.start()
@@ -90,9 +90,10 @@ def test_memory_is_flat_over_200_turns(open_tiny):
         reply = llm.chat(messages, max_tokens=4, seed=turn)
         reply.read()
         messages.append(reply.message)
+        entries.append(len(llm.scheduler.session.prompts.entries))
         if turn in (130, 199):
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[1] - sizes[0] < 100_000  # the messages themselves take about 50,000
-    assert len(llm.scheduler.session.prompts.entries) <= 4
+    assert min(entries[-6:]) <= 4  # replies that don't encode back add one each, until the oldest turns are dropped
