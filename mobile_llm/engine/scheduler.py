@@ -43,7 +43,7 @@ class Scheduler:
         self.latest: Callable[[], list[int]] = list  # the tokens held of the reply that started last
         self.interrupt = threading.Event()  # ends a rest or a pause of the governor
         self._lock = threading.RLock()  # held by whoever uses the session
-        self._busy = False  # the lock's holder is in the middle of something, and may have called the user back
+        self._holder: int | None = None  # the thread that has the lock, and may have called the user back
         self._claims: list[object] = []  # of threads that wait for the lock, and go before the readers
         self._running: Running | None = None
         self._begun = False  # the governor has been asked since the last idle time or broken pause
@@ -67,19 +67,24 @@ class Scheduler:
 
     def wait_any(self, generations: Sequence[Generation]) -> None:
         """Return once one of them is readable. An exception cancels them all."""
-        woken = generations[0].reader
+        woken, nested = generations[0].reader, self._holder == threading.get_ident()
         for generation in generations:
             generation.reader = woken
         try:
             while not any(generation.readable for generation in generations):
+                self._refuse_callbacks()
                 if self._claims or not self._lock.acquire(blocking=False):
                     woken.wait(LOOK_SECONDS)
                     woken.clear()
                     continue
-                with self._held():
+                self._holder, waiting = threading.get_ident(), self.generations[:]
+                with activity.busy():
                     if not any(generation.readable for generation in generations):
                         self._step()
+                self._let_go(waiting)
         except BaseException:
+            if not nested:
+                self._let_go([])
             for generation in generations:
                 self.cancel(generation)
             raise
@@ -90,19 +95,25 @@ class Scheduler:
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """The session, with no batch under way. Replies go on afterwards."""
+        self._refuse_callbacks()
+        waiting = self.generations[:]
         self._claims.append(claim := object())
         try:
-            while not self._lock.acquire(timeout=LOOK_SECONDS):
-                self.interrupt.set()
+            try:
+                while not self._lock.acquire(timeout=LOOK_SECONDS):
+                    self.interrupt.set()
+            finally:
+                self._claims.remove(claim)
+            self._holder = threading.get_ident()
+            with activity.busy():
+                self.check_open()
+                with self.surviving():
+                    self._collect(pace=False)
+                    self._retire()
+                self._make_pieces()
+                yield
         finally:
-            self._claims.remove(claim)
-        with self._held():
-            self.check_open()
-            with self.surviving():
-                self._collect(pace=False)
-                self._retire()
-            self._make_pieces()
-            yield
+            self._let_go(waiting)
 
     @contextlib.contextmanager
     def surviving(self) -> Iterator[None]:
@@ -168,21 +179,18 @@ class Scheduler:
             if not generation.over:
                 self.cancel(generation)
 
-    @contextlib.contextmanager
-    def _held(self) -> Iterator[None]:
-        """Releases the lock that the caller has just taken."""
-        waiting, nested = self.generations[:], self._busy
-        try:
-            if nested:
-                raise MobileLLMError("A notify or progress callback cannot use the model. Do that after it returns.")
-            self._busy = True
-            with activity.busy():
-                yield
-        finally:
-            self._busy = nested
+    def _refuse_callbacks(self) -> None:
+        if self._holder == threading.get_ident():
+            raise MobileLLMError("A notify or progress callback cannot use the model. Do that after it returns.")
+
+    def _let_go(self, waiting: list[Generation]) -> None:
+        """Releases the lock if this thread has it. Ctrl-C can come at any line, so it is safe to call again."""
+        if self._holder == threading.get_ident():
+            self._holder = None
+        with contextlib.suppress(RuntimeError):
             self._lock.release()
-            for generation in {*waiting, *self.generations[:]}:
-                generation.reader.set()
+        for generation in {*waiting, *self.generations[:]}:
+            generation.reader.set()
 
     def _step(self) -> None:
         self.check_open()
