@@ -69,7 +69,8 @@ class Reference(Evaluation):
                 activated = np.abs(activate(gate, op.activation))
                 return (TOLERANCE * (activated * usual_up + usual_gate * (np.abs(up) + usual_up))).astype(np.float32)
             case ops.Gate():  # far below 0, an activation is right only to the precision of its input
-                usual = usual + np.abs(self[op.x]) * (1 + np.abs(self[op.gate])) / 100
+                gate = self[op.gate].repeat(op.width // op.gate.width, axis=1)
+                usual = usual + np.abs(self[op.x]) * (1 + np.abs(gate)) / 100
         return TOLERANCE * (usual + np.abs(self[op]))
 
 
