@@ -272,3 +272,11 @@ def test_a_bad_line_is_named_before_any_work(command, line):
     status, _, err = command(*BATCH)
     assert status == 1 and "in.jsonl, line 3" in err
     assert not command.opened and not OUTPUT.exists()
+
+
+def test_plain_lines_each_follow_the_instruction(command):
+    Path("IN.TXT").write_bytes("\ufeffgood day\r\n\r\n12\r\n".encode())
+    assert command("run", "model.gguf", "Say:", "--batch", "IN.TXT", *BATCH[4:]).status == 0
+    assert [text.split() for text in texts()] == [["SAY:", "GOOD", "DAY"], ["SAY:", "12"]]
+    assert command("run", "model.gguf", "Shout:", "--batch", "IN.TXT", *BATCH[4:]).status == 1
+    assert len(texts()) == 2

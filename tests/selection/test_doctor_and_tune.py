@@ -60,6 +60,19 @@ def test_doctor_reports_each_kernel_and_nothing_personal(model, monkeypatch, cap
     assert f"{Path.home()}/" not in text + raw and model not in text + raw
 
 
+@pytest.mark.slow
+def test_the_report_is_a_benchmark_row_and_the_check_with_nothing_personal(model, monkeypatch, capsys):
+    monkeypatch.setattr(driver, "survey", lambda progress: [])
+    monkeypatch.setattr(diagnosis, "memory_speeds", lambda _: [])
+    assert execute(["doctor", model, "--device", "cpu", "--report"]) == 0
+    table, _, check = capsys.readouterr().out.partition("\n\n")
+    names, _, values = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
+    row = dict(zip(names, values, strict=True))
+    assert row["Device"].startswith("CPU") and float(row["Prefill"]) > 0 and float(row["Decode"]) > 0
+    assert "Verdict: The CPU works." in check and all(line.startswith("    ") for line in check.splitlines() if line)
+    assert f"{Path.home()}/" not in table + check and str(Path(model).parent) not in table + check
+
+
 def test_tune_says_when_it_could_keep_nothing(model, monkeypatch, capsys):
     monkeypatch.setattr(disk_cache, "_folder", lambda: Path(model, "findings"))
     assert execute(["tune", model]) == 1
