@@ -71,7 +71,7 @@ def test_the_usual_heads(path, type):
     check_as_head_and_embedding(path, type, np.random.default_rng(type), ())
 
 
-@on_paths(slow=[*OTHER_FORMS, "native:avx512-vnni", "pocl"])
+@on_paths(slow=[*OTHER_FORMS, "native:avx512-vnni"])
 def test_every_type_on_other_forms(path):
     """The types take turns at the widths. Activations near 1e5 would overflow any sum in half precision."""
     rng, cases = np.random.default_rng(0), {}
