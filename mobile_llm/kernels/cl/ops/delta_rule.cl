@@ -46,6 +46,13 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
         state[{{ i }}] = MAD(delta, (floats)k[{{ i }}], state[{{ i }}] * decay);
         {% endcall %}
     }
+    // The journal gets what is known already, as a Mali has no registers for these addresses in the loop below.
+    sync();
+    if (lane == 0) *lacking = (float)((position + committed - first) % RING);
+    for (int token = committed; token < end && value == 0; token++) {
+        global float *entry = journal + (uint)(position + token - first) % RING * ENTRY_FLOATS + VALUES + slice * OWN_KEYS;
+        for (int i = 0; i < OWN_KEYS; i++) entry[i] = keys[k_at + token * k_stride + key + i];
+    }
     for (int token = first; token < end; token++) {
         global const float *q = queries + (q_at + token * q_stride + key), *k = keys + (k_at + token * k_stride + key);
         floats by_key[2], by_query[2];  // two chains each, to hide the adder's delay
@@ -103,11 +110,7 @@ KERNEL void delta_rule(GROUP_IDS global const int *step, global const float *que
         if (token >= committed) {
             global float *entry = journal + (uint)(position + token - first) % RING * ENTRY_FLOATS;
             if (slice == 0) store_floats(delta, entry + value);
-            if (value == 0) {
-                for (int i = 0; i < OWN_KEYS; i++) entry[VALUES + slice * OWN_KEYS + i] = k[i];
-                if (slice == 0) entry[VALUES + KEY_SIZE] = first_value(decay);
-            }
+            if (slice == 0 && value == 0) entry[VALUES + KEY_SIZE] = first_value(decay);
         }
     }
-    if (lane == 0) *lacking = (float)((position + committed - first) % RING);
 }
