@@ -195,10 +195,11 @@ class Constraint:
 
     def enter(self, state: State) -> None:
         self.state = state
-        self.room = self.vocabulary.automaton.split(state)[0]  # characters of plain text that fit; -1 outside strings
+        # The room is in characters of plain text, and -1 outside strings.
+        self.room, others = self.vocabulary.automaton.split(state)
         texts = repeats(state) if self.room > 0 else []
         self.repeating = range(256) if texts is None else {text[0] for text in texts}  # first bytes that need a walk
-        only_patterns = self.room == 0 and not state.has_distinct
+        only_patterns = self.room == 0 and not others and not state.has_distinct
         self.patterns = list(open_patterns(state)) if only_patterns else []
 
     @property
