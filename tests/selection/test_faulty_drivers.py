@@ -124,7 +124,7 @@ def test_doctor(phone):
     report = json.loads(phone.run("--wrong-dot", "-m", "mobile_llm", "doctor", phone.model, "--json"))
     (wrong, *_, passed), (memory,) = report["checks"], report["bytes_per_second"]
     assert [name for name, error in wrong["kernels"].items() if error > 1] == [
-        name for name in wrong["kernels"] if "Q4_0" in name
+        name for name in wrong["kernels"] if "Q4_0" in name or "attention_prefill" in name
     ]
     assert wrong["next_step"] and max(passed["kernels"].values()) < 1
     assert min(memory["read"], memory["copy"], memory["map"]) > 0
