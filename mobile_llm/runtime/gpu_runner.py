@@ -24,6 +24,8 @@ from mobile_llm.runtime.runner import REMAPPED_BYTES, Progress, Runner, fill
 from mobile_llm.runtime.watch import Watch
 
 FIRST_FLUSH = 8  # launches; the device starts on these while the rest are enqueued
+# A forked child never frees these: a thread of the driver may have held its lock at the fork, and is gone.
+_inherited: list["GPURunner"] = []
 
 
 class GroupTooLarge(DeviceError):
@@ -271,6 +273,9 @@ class GPURunner(Runner):
 
     def close(self) -> None:
         self._affinity.release()
+        if self._watch.forked:
+            _inherited.append(self)
+            return
         with contextlib.suppress(self._cl.Error, DeviceError):
             self._unmap_inputs()
             self._watch.call(self._queue.finish)

@@ -26,9 +26,13 @@ class Watch:
         weakref.finalize(self, self._jobs.put, None)
 
     @property
+    def forked(self) -> bool:
+        """A forked child has neither this thread nor the driver's."""
+        return os.getpid() != self._process
+
+    @property
     def hung(self) -> bool:
-        """Also in a forked child, which has neither this thread nor the driver's."""
-        return self._gave_up or os.getpid() != self._process
+        return self._gave_up or self.forked
 
     def call(self, blocking: Callable[[], Result]) -> Result:
         """After one call has hung, all fail at once."""
