@@ -45,8 +45,10 @@ function pollIn(delay) {
 async function showHealth() {
   if (document.hidden) return;
   pollIn(connection || !$("offline").hidden ? BUSY_POLL_MS + ANSWER_MS : IDLE_POLL_MS);
-  const query = new URLSearchParams({ model: picked ?? chat.model ?? "" });
+  const wanted = () => picked ?? chat.model ?? "";
+  const query = new URLSearchParams({ model: wanted() });
   const health = await call("GET", `health?${query}`, undefined, AbortSignal.timeout(ANSWER_MS));
+  if (query.get("model") !== wanted()) return pollIn(0); // another chat or model came while the server answered
   pollIn(connection ? BUSY_POLL_MS : IDLE_POLL_MS);
   const parts = [
     health.paused ? "paused to cool" : health.device?.name ?? "not loaded",
