@@ -7,6 +7,7 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin, and the tests run side by side
 # A shell's background job ignores Ctrl-C, and so would every command that the tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # likewise under nohup
 pytest.register_assert_rewrite("support.browser")  # a plugin that is imported for its helpers too
 FIXTURES = Path(__file__).parent / "fixtures"
 # Kernel builds and downloaded models are slow to make, so they are kept between runs, apart from the user's own.

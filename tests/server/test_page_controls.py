@@ -116,7 +116,9 @@ def test_a_frozen_server_is_noticed_stop_works_and_the_notice_clears(page, monke
     finally:
         thaw.set()
     assert eventually(lambda: not page.find("#offline").is_displayed() and not page.served.jobs.running)
-    assert eventually(lambda: [each.strip() for each in page.texts(".text")] == [contents()[1].strip()])
+    assert eventually(
+        lambda: [each.strip() for each in page.texts(".text")] == [each.strip() for each in contents()[1:2]] != []
+    )
     assert stored()[1]["finish_reason"] == "cancelled"
 
 

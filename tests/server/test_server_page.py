@@ -267,6 +267,8 @@ def test_a_photo_is_sent_followed_by_a_bar_and_there_after_a_reload(driver, tmp_
     def is_shown():
         return driver.execute_script("return document.querySelector('.user img')?.naturalWidth") == 128
 
+    # The prompt cache of an earlier run would have the photo, so that no tile were encoded.
+    monkeypatch.setattr("mobile_llm.engine.saved.cache_dir", lambda: tmp_path / "cache")
     gate, encode = threading.Semaphore(1), Vision.encode
     monkeypatch.setattr(Vision, "encode", lambda *given: gate.acquire(timeout=60) and encode(*given))
     drawn((128, 64)).save(tmp_path / "IMG.JPG")
