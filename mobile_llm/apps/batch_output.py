@@ -35,24 +35,32 @@ def fingerprint(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def weights_digest(model: Path) -> str:
+def weights_digest(model: Path, adapter: Path | None) -> str:
     """Of every byte, since fine-tunes of one model have the same size and may have the same header."""
     digest = hashlib.sha256()
-    for part in part_names(model.name):
-        with model.with_name(part).open("rb") as file:
+    for path in [*map(model.with_name, part_names(model.name)), *filter(None, [adapter])]:
+        with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()[:DIGEST_LENGTH]
+
+
+def spellings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """These, then any that ask for the same replies: under a schema, thinking is off unless it is switched on."""
+    if "schema" not in settings or settings.get("think"):
+        return [settings]
+    unsaid = {name: value for name, value in settings.items() if name != "think"}
+    return [unsaid, unsaid | {"think": False}]
 
 
 class ReplyFile:
     """The output, locked against a second run. `settings` are the options that hold for every prompt."""
 
-    def __init__(self, path: Path, model: Path, settings: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, model: Path, settings: Mapping[str, Any], adapter: Path | None = None) -> None:
         if path.exists() and not path.is_file():
             raise MobileLLMError(f"{path} is not a regular file, so a run could not resume from it. Name a file.")
         self.path = path
-        self.settings = fingerprint({**settings, "model": [model.name, model.stat().st_size]})
-        self.weights = weights_digest(model)
+        self.settings = list(map(fingerprint, spellings({**settings, "model": [model.name, model.stat().st_size]})))
+        self.weights = weights_digest(model, adapter)
         self.added: list[Added] = []
         with contextlib.ExitStack() as self.opened:
             self.file = self.opened.enter_context(io.FileIO(path, "a", opener=partial(os.open, mode=0o600)))
@@ -100,15 +108,16 @@ class ReplyFile:
             raise MobileLLMError(
                 f"{self.path}, line {number}, is not a reply from a batch. Remove the line, or name another --output."
             )
-        if row.get("settings") != self.settings or row.get("weights", self.weights) != self.weights:
+        if row.get("settings") not in self.settings or row.get("weights", self.weights) != self.weights:
             raise MobileLLMError(
-                f"{self.path} has replies from another model, system message, schema or sampling flags.\n"
+                f"{self.path} has replies from another model, adapter, system message, schema or sampling flags.\n"
                 "Run it again as it was begun, or name another --output."
             )
         return row["key"]
 
     def add(self, key: str, line: int, fields: Mapping[str, Any]) -> None:
-        row = {"format": FORMAT, "key": key, "settings": self.settings, "weights": self.weights, "line": line, **fields}
+        row = {"format": FORMAT, "key": key, "settings": self.settings[0], "weights": self.weights, "line": line}
+        row |= fields
         data = (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
         added = Added(line, self.file.seek(0, os.SEEK_END), len(data))
         try:

@@ -162,7 +162,8 @@ def answer_batch(model: str, instruction: str, settings: "Settings", flags: Mapp
         raise MobileLLMError(f"{output} is the file of prompts. Name another --output.")
     path = supported.fetch(model, terminal.progress)
     common = {**settings.options, "raw": settings.raw} | ({"instruction": instruction} if instruction else {})
-    with contextlib.closing(ReplyFile(output, path, common)) as replies:
+    adapter = Path(flags["lora"]).expanduser() if flags["lora"] else None
+    with contextlib.closing(ReplyFile(output, path, common, adapter)) as replies:
         if stale := len(replies.done - {prompt.key for prompt in prompts}):
             terminal.notify(f"{stale} of the replies in {output} are to prompts since changed or removed. They stay.")
         pending = [prompt for prompt in prompts if prompt.key not in replies.done]

@@ -9,6 +9,7 @@ import pytest
 
 from mobile_llm.apps import batch
 from mobile_llm.apps.batch_output import ReplyFile
+from mobile_llm.cli import options
 from mobile_llm.power.readings import Readings
 from mobile_llm.storage import config_dir
 
@@ -179,15 +180,26 @@ def test_other_weights_of_the_same_name_and_size_are_refused(command):
     assert command(*BATCH).status == 0 and texts() == ["A", "B"]
 
 
-def test_an_output_of_the_first_release_resumes(command):
+@pytest.mark.parametrize(("think", "flags"), [("", ()), ("think = false", ()), ("think = true", ["--no-think"])])
+def test_an_output_of_the_first_release_resumes(command, think, flags):
     OUTPUT.write_text(old := OLD_ROW + "\n")
     write({"id": 1, "prompt": "a", "max_completion_tokens": 5}, "b")
     Path("s.json").write_text("{}")
     command.replies = ['"B"']
     config_dir().mkdir(parents=True)
-    (config_dir() / "config.toml").write_text('stop = "."\ntemperature = 0\nseed = 3')
-    assert command(*BATCH, "--system", "s", "--schema", "s.json", "-n", 9).status == 0
+    (config_dir() / "config.toml").write_text(f'stop = "."\ntemperature = 0\nseed = 3\n{think}')
+    assert command(*BATCH, "--system", "s", "--schema", "s.json", "-n", 9, *flags).status == 0
     assert OUTPUT.read_text().startswith(old) and texts() == ['"A"', '"B"']
+
+
+def test_an_output_of_another_adapter_is_refused(command, monkeypatch):
+    monkeypatch.setattr(options, "open_llm", lambda model, flags: command.open_llm(model, flags | {"lora": None}))
+    write("a")
+    Path("one.gguf").write_text("1")
+    Path("two.gguf").write_text("2")
+    results = [command(*BATCH, *flags) for flags in (["--lora", "one.gguf"], ["--lora", "two.gguf"], [])]
+    assert [each.status for each in results] == [0, 1, 1] and "adapter" in results[1].err
+    assert command(*BATCH, "--lora", "one.gguf").status == 0
 
 
 def battery(command, monkeypatch, reading):
