@@ -44,12 +44,8 @@ class Bert(Conversion):
             self._add_tokenizer(files, config["vocab_size"])
 
     def _add_dimensions(self, config: dict[str, Any]) -> None:
+        super()._add_dimensions(config)
         writer = self._writer
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
-        writer.add_head_count(config["num_attention_heads"])
         writer.add_layer_norm_eps(positive(config.get("layer_norm_eps", 1e-12)))
         writer.add_causal_attention(False)
         writer.add_token_type_count(config["type_vocab_size"])

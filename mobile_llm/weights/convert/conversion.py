@@ -80,6 +80,14 @@ class Conversion(ABC):
                 output.flush()
                 os.fsync(output.fileno())
 
+    def _add_dimensions(self, config: dict[str, Any]) -> None:
+        writer = self._writer
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(config["num_attention_heads"])
+
     @abstractmethod
     def _pair(self, tensors: dict[str, Tensor]) -> list[tuple[Weight, Tensor]]:
         """Each weight to write, and its values. Refuses a tensor of the checkpoint that would be lost."""

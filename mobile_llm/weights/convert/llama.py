@@ -21,20 +21,16 @@ class Llama(Conversion):
         super().__init__("llama", name, type)
         with reading("config.json"):
             self._config = _checked(read_json(files, "config.json"))
-            self._add_dimensions()
+            self._add_dimensions(self._config)
             self._rope_factors = self._add_rope()
             self._weights = list(_weights(self._config, Type[type]))
         with reading("generation_config.json"):
             self._add_sampling(read_json(files, "generation_config.json"))
         add_tokenizer(self._writer, files, self._config)
 
-    def _add_dimensions(self) -> None:
-        writer, config = self._writer, self._config
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
-        writer.add_head_count(config["num_attention_heads"])
+    def _add_dimensions(self, config: dict[str, Any]) -> None:
+        super()._add_dimensions(config)
+        writer = self._writer
         writer.add_head_count_kv(config["num_key_value_heads"])
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
