@@ -60,7 +60,10 @@ def as_one_draft(presses: list[KeyPress]) -> list[KeyPress]:
 
 
 class WholeWords(Processor):
-    """Shows spaces before a word that would be broken at the edge, so that it starts the next row."""
+    """Shows spaces before a word that would be broken at the edge, so that it starts the next row.
+
+    The space after a word that fills its row is not shown.
+    """
 
     def apply_transformation(self, line: TransformationInput) -> Transformation:
         width, fragments = line.width - len(PROMPT), explode_text_fragments(line.fragments)
@@ -73,6 +76,9 @@ class WholeWords(Processor):
                 column = 0
             for fragment in word:
                 places.append(len(shown))
+                if column == width and fragment[1] == " ":
+                    column = 0
+                    continue
                 shown.append(fragment)
                 size = get_cwidth(fragment[1])
                 column = size if column + size > width else column + size

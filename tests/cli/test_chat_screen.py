@@ -190,3 +190,14 @@ def test_one_line_typed_during_a_reply_is_sent_and_the_terminal_is_left_as_it_wa
     assert BRACKETED_PASTE not in terminal.screen.mode
     modes = termios.tcgetattr(terminal.descriptor)[3]
     assert modes & (termios.ECHO | termios.ICANON | termios.NOFLSH) == termios.ECHO | termios.ICANON
+
+
+def test_each_row_of_a_long_draft_starts_with_a_whole_word(start):
+    terminal = start("ok")
+    rows = ["a" * 18 + " " + "b" * 19, "c" * 30, "d" * 10 + " " + "e" * 27, "end"]
+    terminal.type(" ".join(rows))
+    terminal.wait_for("end")
+    assert terminal.text.split("\n")[-4:] == ["> " + rows[0], *("  " + row for row in rows[1:])]
+    terminal.type("\r")
+    terminal.wait_for("tok/s", ">")
+    assert latest().messages[0]["content"] == " ".join(rows)
