@@ -1,5 +1,7 @@
 """The self-check on real kernels, built by clang: it passes sound ones and catches each kind of fault."""
 
+import shutil
+
 import numpy as np
 import pytest
 from conftest import FIXTURES
@@ -15,6 +17,7 @@ from mobile_llm.device.profile import Profile
 from mobile_llm.kernels import cpu
 from mobile_llm.models.shapes import RandomFile
 from mobile_llm.selection import synthetic
+from mobile_llm.selection.request import Request
 from mobile_llm.selection.selftest import self_check, trials, verdicts
 from mobile_llm.selection.targets import Target, cpu_targets, group_targets
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -173,3 +176,19 @@ def test_a_damaged_model_is_not_blamed_on_the_kernels(model, tmp_path):
             llm.generate([1, 2, 3], max_tokens=2).read()
     assert ["not finite" in notice for notice in notices] == [True]
     assert LLM(model, device="cpu").info.backend == "native"
+
+
+@pytest.mark.parametrize("pattern", verdicts.CHECKING_CODE)
+def test_a_verdict_does_not_outlive_the_code_that_gave_it(pattern, tmp_path, monkeypatch):
+    target = group_targets(GPU, "generic")[0]
+    program = Request(graph_of("llama"), "gpu", None, 64, "f16", False).compile(target)
+    keys = [verdicts.key_for(target, program)]
+    same, changed = tmp_path / "same", tmp_path / "changed"
+    for copy in (same, changed):
+        for part in ("selection", "compiler"):
+            shutil.copytree(verdicts.PACKAGE / part, copy / part, ignore=shutil.ignore_patterns("*.pyc"))
+    max(changed.glob(pattern)).write_text("pass")
+    for copy in (same, changed):
+        monkeypatch.setattr(verdicts, "PACKAGE", copy)
+        keys.append(verdicts.key_for(target, program))
+    assert keys[0] == keys[1] != keys[2]

@@ -1,8 +1,10 @@
 """Whether a target may serve a user: its self-check in a child process, and the outcome remembered."""
 
 import enum
+import functools
 import hashlib
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mobile_llm import disk_cache
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 KERNEL_SECONDS = 45.0  # to build or run one kernel
 PROGRAM_SECONDS = 300.0  # the CPU family's kernels are built all at once
 STRIKES = 3  # of a passing mishap, before it is remembered
+PACKAGE = Path(__file__).parents[2]
+# The trials, their inputs and bounds, and the NumPy reference.
+CHECKING_CODE = ("selection/selftest/*.py", "selection/synthetic.py", "compiler/evaluation.py", "compiler/ops/*.py")
 
 
 class Outcome(enum.StrEnum):
@@ -47,13 +52,19 @@ class Verdict:
     beyond_products: bool = False  # a kernel is wrong that reads no weights, so another dot product would not help
 
 
+@functools.cache
+def code_digest(package: Path) -> str:
+    paths = sorted(path for pattern in CHECKING_CODE for path in package.glob(pattern))
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, paths))).hexdigest()
+
+
 def key_for(target: Target, program: Program) -> str:
-    """It changes with the device, its driver or compiler, the config, and any kernel's source or launch shape."""
+    """It changes with the device, its driver or compiler, the config, a kernel's source or shape, and the check."""
     shapes = dict.fromkeys((launch.kernel, shape_of(launch)) for launch in program.launches)
     numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernel for kernel, _ in shapes))}
     source = hashlib.sha256("\0".join(target.sources(numbers)).encode()).hexdigest()
     launches = [(numbers[kernel], kernel.lanes, kernel.vector, shape) for kernel, shape in shapes]
-    return disk_cache.key_of("verdict", target.compiler(), target.config, source, launches)
+    return disk_cache.key_of("verdict", target.compiler(), target.config, source, launches, code_digest(PACKAGE))
 
 
 def remembered(target: Target, program: Program) -> Verdict | None:
