@@ -38,4 +38,7 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing into .venv, with the test tools" >&2
 	@$(INSTALL) ".[pocl,dev]"
+	@$(BIN)/python -c 'from mobile_llm.device import driver; driver.find_devices()' 2>/dev/null || { \
+		echo "The tests need OpenCL, and no driver works here: adding Intel's (0.8 GB) to .venv" >&2; \
+		$(INSTALL) ".[intel]"; }
 	@touch $@ .venv/installed

@@ -69,7 +69,7 @@ class Attempt(NamedTuple):
             case Failure.NO_PYOPENCL:
                 return _how_to_install()
         if not android:
-            return "Install your GPU's OpenCL driver, or for the CPU mobile-llm's `pocl` extra."
+            return "Install your GPU's OpenCL driver, or for the CPU mobile-llm's `pocl` or `intel` extra."
         return "Try `pkg install opencl-vendor-driver` (Mali, PowerVR) or `pkg install clvk`, then `mobile-llm doctor`."
 
 

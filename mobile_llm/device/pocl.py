@@ -1,4 +1,4 @@
-"""The OpenCL devices of the `pocl` extra: the PoCL wheel (version 3.0), and Intel's runtime where that cannot work."""
+"""The OpenCL devices of two extras: `pocl`, the PoCL wheel (version 3.0), and `intel`, for where that cannot work."""
 
 import shutil
 import sys

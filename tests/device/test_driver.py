@@ -73,7 +73,7 @@ def bundled():
     package = importlib.util.find_spec("pyopencl")
     folder = package and Path(package.origin).parent / ".libs"
     if not (folder and pocl.intel_runtime()):
-        pytest.skip("needs pyopencl's wheel and the pocl extra")
+        pytest.skip("needs pyopencl's wheel and the intel extra")
     return folder
 
 
@@ -141,7 +141,7 @@ def phone(desktop):
     return desktop
 
 
-def test_a_desktop_computes_on_the_pocl_extra_with_no_compiler_and_starts_warm_with_no_child(desktop, bundled):
+def test_a_desktop_computes_on_the_extras_with_no_compiler_and_starts_warm_with_no_child(desktop, bundled):
     del desktop.env["OCL_ICD_VENDORS"], desktop.env["POCL_DEVICES"]
     (desktop.cache / "pytools").parent.mkdir()
     (desktop.cache / "pytools").write_text("a file where pyopencl would keep its own cache")
