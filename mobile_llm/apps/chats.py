@@ -33,6 +33,10 @@ LONGEST_TITLE = 80
 RESERVE_BYTES = 1 << 20  # of the disk are held back for chats, and given up when it fills
 
 
+class DeletedError(MobileLLMError):
+    """The chat was deleted elsewhere, and saving must not bring it back."""
+
+
 def new_id() -> str:
     return time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
 
@@ -58,6 +62,11 @@ class Chat:
     @property
     def system(self) -> str | None:
         return next((each["content"] for each in self.messages[:1] if each["role"] == "system"), None)
+
+    @property
+    def is_deleted(self) -> bool:
+        """From elsewhere, since it was read or written here."""
+        return self.revision is not None and not path_of(self.id).exists()
 
     def set_system(self, system: str | None) -> None:
         rest = self.messages[self.system is not None :]
@@ -117,6 +126,8 @@ def save(chat: Chat) -> None:
     data, chat_id = encode(chat), chat.id
     try:
         with locked() as directory:
+            if chat.is_deleted:
+                raise DeletedError("This chat was deleted elsewhere.")
             path = path_of(chat_id)
             if path.exists() and digest(path.read_bytes()) not in (chat.revision, digest(data)):
                 chat_id = new_id()

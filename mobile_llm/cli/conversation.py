@@ -84,6 +84,20 @@ class Conversation:
         self.last: Reply | None = None
         self.tokens_since_state = 0
 
+    def leave_if_deleted(self) -> None:
+        """What comes next starts a new chat, with whatever has been attached for it."""
+        if self.chat.is_deleted:
+            attachments = self.attachments
+            self.forget()
+            self.attachments = attachments
+            self.view.note("This chat was deleted elsewhere, so a new one begins.", style="")
+
+    def forget(self) -> None:
+        """Go on from a chat that has been deleted."""
+        self.unsaved = False
+        self.llm.reset()
+        self.begin(self.system)
+
     def open(self, chat: chats.Chat) -> None:
         """Go on from a saved chat, with its own model and settings if they load."""
         settings = chat_settings.from_flags(self.flags) | chat_settings.stored_in(chat)
@@ -261,7 +275,7 @@ class Conversation:
         """Store what stands at the prompt, or else a new question that was refused."""
         if not text and self.refused and self.refused.asked:
             text = self.refused.question
-        if text != self.chat.draft and not self.is_deleted():
+        if text != self.chat.draft and not self.chat.is_deleted:
             self.chat.draft = text
             self.save_if_possible()
 
@@ -275,7 +289,8 @@ class Conversation:
         self.unsaved, chat_id = True, self.chat.id
         with self.ending.deferred():
             if self.chat.draft or len(self.chat.messages) > (self.system is not None):
-                chats.save(self.chat)
+                with contextlib.suppress(chats.DeletedError):  # the next line that is typed tells of it
+                    chats.save(self.chat)
             else:
                 chats.unsave(self.chat)
             self.unsaved = False
@@ -287,12 +302,8 @@ class Conversation:
         with contextlib.suppress(MobileLLMError, OSError):
             self.save()
 
-    def is_deleted(self) -> bool:
-        """From elsewhere. Only a new turn brings such a chat back: a draft or the model's state must not."""
-        return self.chat.revision is not None and not chats.path_of(self.chat.id).exists()
-
     def save_state(self) -> None:
-        if self.tokens_since_state and not self.unsaved and not self.is_deleted():
+        if self.tokens_since_state and not self.unsaved and not self.chat.is_deleted:
             self.llm.save_state(self.chat.id)
             self.tokens_since_state = 0
 

@@ -245,6 +245,8 @@ def handle(talk: Conversation, line: str, *, replace: bool = False) -> None:
     """Carry out a command, or send a message."""
     found = COMMAND.fullmatch(line.strip())
     name = ALIASES.get(found[1].lower(), found[1].lower()) if found else None
+    if name not in ("save", "copy", "exit"):  # what is still on the screen may be rescued
+        talk.leave_if_deleted()
     if name not in ("chats", "delete"):
         talk.listed = []
     if name != "delete":

@@ -71,7 +71,5 @@ def delete(talk: Conversation, argument: str) -> None:
         return talk.view.note(f"Type it again to delete “{title}”.", style="")
     chats.delete(chat_id)
     if chat_id == talk.chat.id:
-        talk.unsaved = False
-        talk.llm.reset()
-        talk.begin(talk.system)
+        talk.forget()
     talk.view.note(f"Deleted “{title}”.")

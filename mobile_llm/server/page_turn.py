@@ -54,6 +54,10 @@ class PageTurn:
             try:
                 chats.save(self.chat)
                 self.unsaved = None
+            except chats.DeletedError as error:
+                self.job.cancel()
+                self.released, self.unsaved = True, None
+                self.notes.append(str(error))
             except MobileLLMError as error:
                 self.unsaved = str(error)
 

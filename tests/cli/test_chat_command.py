@@ -282,3 +282,17 @@ def test_with_no_model_those_that_fit_are_offered(command, monkeypatch):
     monkeypatch.setattr(ram, "obtainable_bytes", lambda: 1_000_000_000)
     status, _, err = command("chat")
     assert status == 1 and "smollm2-135m" in err and catalogue.entries()[-1].name not in err
+
+
+@pytest.mark.parametrize("line", ["b", "/retry", "/rename x", "/system x", "/set seed 1", "/undo", "/new"])
+@pytest.mark.parametrize("in_mid_reply", [False, True])
+def test_a_chat_deleted_elsewhere_stays_deleted(command, monkeypatch, line, in_mid_reply):
+    def delete(*_):
+        chats.delete(latest().id)
+        return "ok"
+
+    monkeypatch.setitem(slash.COMMANDS, "gone", ("", "", (lambda *_: None) if in_mid_reply else delete))
+    command.replies = [delete if in_mid_reply else "ok", "new"]
+    assert command(*CHAT, stdin=f"secret\n/gone\n{line}").err.count("deleted elsewhere") == 1
+    left = [[each["content"] for each in chats.load(found.id).messages] for found in chats.recent()]
+    assert left == [["b", "new"]] * (line == "b") and "secret" not in "".join(command.llm.prompts[1:])

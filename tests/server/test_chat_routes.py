@@ -128,3 +128,11 @@ def test_a_server_that_is_ended_during_a_reply_keeps_the_question_and_what_was_s
     *asked, reply = chats.load(chat_id).messages
     assert [each["content"] for each in asked] == ["s", "a"]
     assert reply["content"].startswith(shown) and reply["finish_reason"] == "cancelled"
+
+
+def test_a_chat_deleted_by_a_terminal_in_mid_reply_stays_deleted(served, monkeypatch):
+    monkeypatch.setattr(page_turn, "CHECKPOINT_SECONDS", 0.05)
+    chat_id = finished(served, question="a")["chat"]["id"]
+    _, events = endless(served, id=chat_id, question="b")
+    chats.delete(chat_id)
+    assert "deleted elsewhere" in list(events)[-1]["notice"] and not chats.recent()
