@@ -68,7 +68,7 @@ NEUTRAL: dict[str, list[Any]] = {
 INERT = {"user", "safety_identifier", "prompt_cache_key", "metadata", "cache_control", "timings_per_token"}
 INERT |= {"mirostat_tau", "mirostat_eta", "xtc_threshold", "smoothing_curve", "dry_base", "dry_allowed_length"}
 INERT |= {"dry_penalty_last_n", "dry_sequence_breakers", "reasoning.summary", "reasoning.generate_summary"}
-INERT |= {"num_ctx", "num_keep", "n_keep", "num_batch", "num_thread", "num_gpu", "main_gpu", "numa", "low_vram"}
+INERT |= {"num_keep", "n_keep", "num_batch", "num_thread", "num_gpu", "main_gpu", "numa", "low_vram"}
 INERT |= {"use_mmap", "use_mlock", "f16_kv"}
 # Apps send these when they cannot be told another name. They never mean a GGUF file, unlike gpt-oss or gpt2.
 PLACEHOLDER = re.compile(

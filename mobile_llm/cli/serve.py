@@ -39,14 +39,17 @@ def command(ctx: click.Context, model: str | None, api_key: str | None, no_key: 
     """
     from mobile_llm.apps.lazy_embedder import NONE
     from mobile_llm.device import heap
+    from mobile_llm.engine.loading import DEFAULT_CONTEXT
     from mobile_llm.engine.options import read_options
     from mobile_llm.power.wake_lock import wake_lock
     from mobile_llm.server import access, hosting
     from mobile_llm.server.models import IDLE_MINUTES, Models
     from mobile_llm.weights import store
 
-    def open_llm(path: Path, is_own: bool) -> "LLM":
+    def open_llm(path: Path, is_own: bool, context: int) -> "LLM":
         own = {name: value for name, value in flags.items() if is_own or not (name in OF_ONE_MODEL and value)}
+        if context > (flags["context"] or DEFAULT_CONTEXT):
+            own["context"] = context
         llm = options.open_llm(str(path), own)
         llm.progress = None
         return llm

@@ -109,7 +109,9 @@ class Embedder:
             self.governor.pace(0, seconds, cancel)
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
 
-    def tokenize(self, texts: Sequence[Text], *, kind: Kind | None = None, truncate: bool = False) -> list[list[int]]:
+    def tokenize(
+        self, texts: Sequence[Text], *, kind: Kind | None = None, truncate: bool = False, max_context: int | None = None
+    ) -> list[list[int]]:
         """The ids that `embed` would read. Ids that are given get no prefix and no special tokens."""
         check("texts", texts, TEXTS)
         check("kind", kind, one_of("query", "document"), optional=True)
@@ -118,7 +120,7 @@ class Embedder:
         first = tokenizer.with_bos([])
         ends = tokenizer.add_eos or self._model.pooling == PoolingType.LAST  # Qwen3's first files did not ask for it
         last = [tokenizer.eos] if ends and tokenizer.eos is not None else []
-        sequences = []
+        sequences, context = [], min(self.context, max_context or self.context)
         for number, text in enumerate(texts, 1):
             name = f"Text {number} of {len(texts)}"
             if isinstance(text, str):
@@ -127,11 +129,11 @@ class Embedder:
                 ids = self._given_ids(text, name, prefix)
             if not ids:
                 raise MobileLLMError(f"{name} is empty. Leave it out.")
-            if len(ids) > self.context:
+            if len(ids) > context:
                 if not truncate:
-                    raise self._too_long(name, text, len(ids))
+                    raise self._too_long(name, text, len(ids), context)
                 ending = last if ids[-1:] == last else []
-                ids = ids[: self.context - len(ending)] + ending
+                ids = ids[: context - len(ending)] + ending
             sequences.append(ids)
         return sequences
 
@@ -154,11 +156,11 @@ class Embedder:
         check_ids(ids, self._model.vocabulary, name.lower())
         return list(map(int, ids))
 
-    def _too_long(self, name: str, text: Text, tokens: int) -> TextTooLongError:
+    def _too_long(self, name: str, text: Text, tokens: int, context: int) -> TextTooLongError:
         start = f" ({text[:30]!r}…)" if isinstance(text, str) else ""
-        longer = ", raise the context (--context)" * (self.context < self._model.trained_context)
+        longer = ", raise the context (--context)" * (context < self._model.trained_context)
         return TextTooLongError(
-            f"{name}{start} has {tokens} tokens, and {self.name} reads {self.context}.\n"
+            f"{name}{start} has {tokens} tokens, and {self.name} reads {context}.\n"
             f"Split it{longer}, or have it cut with truncate (--truncate)."
         )
 

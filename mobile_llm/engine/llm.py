@@ -25,6 +25,7 @@ from mobile_llm.engine.options import (
     read_ids,
     read_options,
     recommended,
+    whole,
 )
 from mobile_llm.engine.pieces import Detokenizer
 from mobile_llm.engine.prompt_cache import Entry
@@ -201,10 +202,11 @@ class LLM:
         thinking_budget: int | None = None,
         tools: Tools | None = None,
         drop_old_turns: bool = True,
+        max_context: int | None = None,
         **options: Any,
     ) -> Reply:
         """Reply to messages in OpenAI's shape. Always pass the whole chat: only what is new is read."""
-        chosen = self._options(options)
+        chosen, context = self._options(options), self._context_within(max_context)
         check("drop_old_turns", drop_old_turns, SWITCH)
         check("think", think, SWITCH, optional=True)
         check("thinking_budget", thinking_budget, COUNT, optional=True)
@@ -220,8 +222,8 @@ class LLM:
         self._refuse_if_huge(*(each["content"] for each in (cleaned[-1:] if drop_old_turns else cleaned)))
         encode = partial(self.prompt_tokens, think=think, tools=tools)
         if drop_old_turns:
-            room = self.context // 4 if chosen.max_tokens is None else min(chosen.max_tokens, self.context // 2)
-            prompt, cut, dropped, superseded = turns.fit(messages, encode, self.context, max(room, 1), self._cuts)
+            room = context // 4 if chosen.max_tokens is None else min(chosen.max_tokens, context // 2)
+            prompt, cut, dropped, superseded = turns.fit(messages, encode, context, max(room, 1), self._cuts)
         else:
             prompt, cut, dropped, superseded = encode(messages), turns.Cut(), 0, None
         begun = self._template.prefill(messages, think=think, tools=tools)
@@ -229,7 +231,7 @@ class LLM:
             stream = ReplyStream(self.tokenizer, (), prompt if think else None, None, begun, verbatim=True)
         else:
             stream = ReplyStream(self.tokenizer, chosen.stop, prompt, tools, begun)
-        generation = self._generation(prompt, chosen, self.tokenizer, constraint, stream)
+        generation = self._generation(prompt, chosen, self.tokenizer, constraint, stream, context)
         if think is False and not constraint and not begun:  # the prompt only asks, and a model may think all the same
             spellings = (self.tokenizer.encode(marker, special=True) for marker in THINKING)
             if openings := [ids[0] for ids in spellings if len(ids) == 1]:
@@ -241,7 +243,7 @@ class LLM:
                 self._marker_tokens, self.tokenizer.end_tokens, stream.awaited_closing, thinking_budget, opening
             )
         if superseded is not None:
-            self.notify(f"The context ({self.context} tokens) is full: the {dropped} oldest messages are left out.")
+            self.notify(f"The context ({context} tokens) is full: the {dropped} oldest messages are left out.")
             generation.supersedes, self._cuts = superseded, [*self._cuts, cut][-REMEMBERED_CUTS:]
         return Reply(generation, self.scheduler, dropped)
 
@@ -258,16 +260,17 @@ class LLM:
         check("replies", replies, ours)
         return wait_any(replies)
 
-    def generate(self, prompt: str | Sequence[int], **options: Any) -> Reply:
+    def generate(self, prompt: str | Sequence[int], *, max_context: int | None = None, **options: Any) -> Reply:
         """Continue a text, or token ids, with no template. Ids need no tokenizer, but the pieces' text does."""
-        chosen = self._options(options)
+        chosen, context = self._options(options), self._context_within(max_context)
         needs_text = isinstance(prompt, str) or chosen.stop or chosen.schema is not None
         tokenizer = self.tokenizer if needs_text else self._tokenizer_if_any
         if isinstance(prompt, str):
             self._refuse_if_huge(prompt)
             prompt = self.tokenizer.encode_prompt(prompt)
         stream = None if tokenizer is None else ReplyStream(tokenizer, chosen.stop)
-        return Reply(self._generation(prompt, chosen, tokenizer, self._constraint(chosen), stream), self.scheduler)
+        generation = self._generation(prompt, chosen, tokenizer, self._constraint(chosen), stream, context)
+        return Reply(generation, self.scheduler)
 
     def prompt_tokens(self, messages: Messages, *, think: bool | None = None, tools: Tools | None = None) -> list[int]:
         """The ids that `chat` would read, before any turn is dropped."""
@@ -348,6 +351,10 @@ class LLM:
         self.scheduler.check_open()
         return read_options(given, self.defaults, self.vocabulary)
 
+    def _context_within(self, most: int | None) -> int:
+        check("max_context", most, Rule("a whole number, 1 or more", whole(1)), optional=True)
+        return min(self.context, int(most or self.context))
+
     def _refuse_if_huge(self, *texts: str) -> None:
         """Megabytes take seconds to tokenize, and their length alone shows that they cannot fit."""
         size = sum(len(text) for text in texts)
@@ -394,10 +401,11 @@ class LLM:
         tokenizer: Tokenizer | None,
         constraint: "Constraint | None",
         stream: ReplyStream | None,
+        context: int,
     ) -> Generation:
         prompt = read_ids(ids, self.vocabulary)
-        if len(prompt) + (options.max_tokens != 0) > self.context:
-            raise PromptTooLongError(len(prompt), self.context)
+        if len(prompt) + (options.max_tokens != 0) > context:
+            raise PromptTooLongError(len(prompt), context)
         if tokenizer is None:
             eos = self._file.metadata.get("tokenizer.ggml.eos_token_id")
             ends, banned = frozenset([eos] if isinstance(eos, int) else []), frozenset[int]()
@@ -406,7 +414,7 @@ class LLM:
         sampler = Sampler(options, prompt, self.vocabulary, banned=banned, constraint=constraint, end_tokens=ends)
         spell = (lambda _: b"") if tokenizer is None else tokenizer.piece
         pictures = self.vision.in_prompt(prompt)
-        return Generation(prompt, sampler, Detokenizer(stream), self.context, spell, self.speculate, pictures)
+        return Generation(prompt, sampler, Detokenizer(stream), context, spell, self.speculate, pictures)
 
 
 def _are_lists(value: object) -> bool:

@@ -32,7 +32,7 @@ class Cut(NamedTuple):
     """Where a chat was cut. Cutting its next turns in the same place keeps what has been read of use."""
 
     start: int = 0  # the index of the first message kept, system messages aside
-    checksum: int = 0  # of those before it
+    checksum: int = 0  # of those before it, and of the context that they did not fit
 
 
 class Fitted(NamedTuple):
@@ -51,7 +51,8 @@ def fit(
     starts = [0, *questions[1:]]
 
     def checksum(index: int) -> int:
-        return zlib.crc32(ascii([each["content"] for each in cleaned[:index] if each["role"] != "system"]).encode())
+        before = [each["content"] for each in cleaned[:index] if each["role"] != "system"]
+        return zlib.crc32(ascii([context, before]).encode())
 
     def kept(start: int) -> Messages:
         return [each for index, each in enumerate(messages) if index >= start or cleaned[index]["role"] == "system"]

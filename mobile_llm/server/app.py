@@ -75,7 +75,7 @@ class App:
         return request.with_defaults(self.defaults), slot
 
     async def borrow(self, slot: Slot, request: CompletionRequest, http: Request) -> LLM:
-        llm = await self.models.acquire(slot, request.keep_alive)
+        llm = await self.models.acquire(slot, request.keep_alive, request.context)
         http.scope["until_answered"].callback(self.models.release, slot)
         return llm
 
@@ -86,6 +86,7 @@ class App:
             return json_response(endpoint.format(slot.model, request, []).whole())
         llm = await self.borrow(slot, request, http)
         await check_device(llm.governor)
+        request = request.within(llm.context, slot.trained_context)
         jobs = [Job(partial(complete, llm, request.choice(index))) for index in range(request.choices)]
         return CompletionResponse(self.jobs, endpoint.format(llm, request, jobs))
 

@@ -19,7 +19,7 @@ from mobile_llm.server.body import read_object
 from mobile_llm.server.failures import Failure, check_device
 from mobile_llm.server.models import Models
 from mobile_llm.server.ollama import parameters_of
-from mobile_llm.server.protocol import read_keep_alive
+from mobile_llm.server.protocol import read_context, read_keep_alive
 
 MAX_INPUTS = 2048  # as OpenAI's
 MAX_WAITING = 8
@@ -69,6 +69,7 @@ class EmbeddingRoutes:
         options = {
             "kind": KINDS.get(given.take("input_type", one_of(*KINDS))),
             "truncate": truncate if (asked := given.take("truncate", SWITCH)) is None else asked,
+            "max_context": (context := read_context(given)),
         }
         read_sampling(given)  # Ollama's clients send these here too, where they change nothing
         slot = await self.models.find(given.take("model", TEXT), embedder=True)
@@ -76,13 +77,15 @@ class EmbeddingRoutes:
         try:
             dimensions = given.take("dimensions", Rule(f"from 1 to {embedder.width}", whole(1, embedder.width)))
             given.finish()
+            if embedder.context < min(context or 0, slot.trained_context):  # no text is cut shorter than was asked
+                options["truncate"] = False
             await check_device(embedder.governor)
             return await self.embed(http, embedder, as_texts(texts), dimensions=dimensions, **options)
         finally:
             self.models.release(slot)
 
     async def embed(self, http: Request, embedder: Embedder, texts: list[Any], **options: Any) -> Embedded:
-        """Off the event loop, and only while the client waits. `options` are those of Embedder.embed."""
+        """Off the event loop, while the client waits. `options` are `dimensions` and those of Embedder.tokenize."""
         cancel = threading.Event()
 
         def work() -> Embedded:

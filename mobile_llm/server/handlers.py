@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from mobile_llm.apps.parameters import NOT_WITH_SCHEMA
+from mobile_llm.apps.parameters import NOT_WITH_SCHEMA, ParameterError
 from mobile_llm.engine.llm import LLM
 from mobile_llm.engine.reply import Piece, Reply
+from mobile_llm.engine.turns import PromptTooLongError
 from mobile_llm.server.jobs import Job
 from mobile_llm.server.protocol import CompletionRequest
 from mobile_llm.text.messages import prefill_text
@@ -15,6 +16,17 @@ NO_TOKEN = -1  # of a piece that only carries what was held back
 
 
 def complete(llm: LLM, request: CompletionRequest, job: Job) -> str:
+    try:
+        return answer(llm, request, job)
+    except PromptTooLongError as error:
+        if not request.context:
+            raise
+        step = "raise num_ctx" if error.context == request.context else "free memory, if the model can hold more"
+        cause = f"The prompt has {error.tokens} tokens, and num_ctx {request.context} gives room for {error.context}."
+        raise ParameterError("num_ctx", f"{cause} Shorten it, or {step}.", "context_length_exceeded") from None
+
+
+def answer(llm: LLM, request: CompletionRequest, job: Job) -> str:
     tools = request.tools
     if tools.required or (tools.offered and request.schema is not None):
         return under_schema(llm, request, job, tools.any_call_schema(None if tools.required else request.schema))

@@ -20,7 +20,7 @@ from mobile_llm.apps.parameters import UnknownModelError, is_placeholder, model_
 from mobile_llm.device import heap, ram
 from mobile_llm.engine import saved
 from mobile_llm.engine.embedder import Embedder
-from mobile_llm.engine.llm import LLM
+from mobile_llm.engine.llm import DEFAULT_CONTEXT, LLM
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.selection.budget import TooLarge
 from mobile_llm.server.failures import Failure
@@ -50,6 +50,8 @@ class Slot:
     leaving: bool = False  # it takes no more users, and is freed when the last has gone
     used_at: float = 0.0
     keep_alive: float = 0.0  # seconds
+    wanted_context: int = 0  # the longest that a request has asked for since the model was last idle
+    tried_context: int = 0  # what that was when the model was loaded
     worth_saving: bool = False  # its prompt cache
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # of those who wait for it
 
@@ -58,6 +60,14 @@ class Slot:
         with contextlib.suppress(OSError):
             return self.path.stat().st_mtime
         return 0.0
+
+    @property
+    def trained_context(self) -> int:
+        return self.card.context if self.card else 0
+
+    def is_short_of(self, context: int) -> bool:
+        """Whether loading it again might give it that context."""
+        return bool(self.model) and context > max(self.model.context, self.tried_context)
 
     def seconds_left(self, most: float = math.inf) -> float:
         return min(self.keep_alive, most) - (0 if self.users else time.time() - self.used_at)
@@ -68,14 +78,15 @@ class Slot:
 
 
 class Models:
-    """`open_llm(path, is_own)` loads a file; `is_own` says that it is the one that the server was started with.
+    """`open_llm(path, is_own, context)` loads a file with at least that context, or its usual one if that is longer.
 
+    `is_own` says that it is the one that the server was started with.
     Prompt caches are saved under `audience`, so that those of one kind of client never serve another.
     """
 
     def __init__(
         self,
-        open_llm: Callable[[Path, bool], LLM],
+        open_llm: Callable[[Path, bool, int], LLM],
         embedder: LazyEmbedder | None = None,
         idle_seconds: float = IDLE_MINUTES * 60,
         audience: str = "key",
@@ -134,14 +145,17 @@ class Models:
             return await self.find(name)
         return await self.find(None)
 
-    async def acquire(self, slot: Slot, keep_alive: float | None = None) -> Any:
-        """The loaded model, which stays so until `release`."""
-        if slot.model is None or slot.leaving:
+    async def acquire(self, slot: Slot, keep_alive: float | None = None, context: int | None = None) -> Any:
+        """The loaded model, which stays so until `release`. It holds `context` if its training and the memory allow."""
+        context = 0 if slot.is_embedder else min(context or 0, slot.trained_context)
+        if slot.model is None or slot.leaving or slot.is_short_of(context):
             if slot.waiting >= MAX_WAITING:
                 message = f"{MAX_WAITING} requests are waiting for {slot.name} to load. Try again shortly."
                 raise Failure(429, message, "queue_full", retry_after=RETRY_SECONDS)
             slot.waiting += 1
             try:
+                if context:
+                    await self._lengthen(slot, context)
                 async with slot.turn:
                     if slot.model is None or slot.leaving:
                         async with self._changing:
@@ -163,6 +177,8 @@ class Models:
         async with self._changing:
             if slot.model and not (slot.users or slot.waiting):
                 await self._free(slot)
+                if not slot.waiting:
+                    slot.wanted_context = 0
 
     async def forget_prompts(self) -> None:
         """A deleted chat must not live on in a saved prompt cache."""
@@ -196,18 +212,29 @@ class Models:
             return named(self.embedder.model or lazy_embedder.DEFAULT, slots)
         return max(slots, key=lambda slot: (slot.used_at, slot.modified), default=None)
 
+    async def _lengthen(self, slot: Slot, context: int) -> None:
+        """See to it that the model is loaded for this context, or else not loaded."""
+        async with self._changing:  # it may be loading now
+            if slot.is_short_of(context):
+                await self._free(slot)
+        slot.wanted_context = max(slot.wanted_context, context)
+
     async def _load(self, slot: Slot) -> None:
         size = slot.card.size if slot.card else 0
         while self.loaded and ram.available_bytes() < size + (0 if slot.is_embedder else SPARE_BYTES):
             await self._make_room()
+        context = slot.tried_context = slot.wanted_context
         while True:
             try:
-                slot.model = await asyncio.to_thread(self._open, slot)
+                slot.model = await asyncio.to_thread(self._open, slot, context)
                 return
             except TooLarge as error:
-                if not self.loaded:
+                if not (self.loaded or context):
                     raise Failure(503, str(error), "out_of_memory", retry_after=RETRY_SECONDS) from None
-            await self._make_room()
+            if self.loaded:
+                await self._make_room()
+            else:  # apps ask for far more than they use
+                context = context // 2 if context > 2 * DEFAULT_CONTEXT else 0
 
     async def _make_room(self) -> None:
         slot = min(self.loaded, key=lambda slot: bool(slot.users or slot.waiting))
@@ -224,10 +251,11 @@ class Models:
             slot.leaving = False
         await asyncio.to_thread(self._give_back, not self.loaded)
 
-    def _open(self, slot: Slot) -> LLM | Embedder:
+    def _open(self, slot: Slot, context: int) -> LLM | Embedder:
         if not slot.path.exists():
             raise UnknownModelError("model", f"The file of {slot.name} is gone. Pull it again.", "model_not_found")
-        model = self.embedder.open(slot.path) if slot.is_embedder else self.open_llm(slot.path, slot in self.own)
+        is_own = slot in self.own
+        model = self.embedder.open(slot.path) if slot.is_embedder else self.open_llm(slot.path, is_own, context)
         model.name = slot.name
         if isinstance(model, LLM):
             model.load_state(self._state_name(slot))

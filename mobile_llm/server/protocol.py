@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from mobile_llm.apps.parameters import NOT_WITH_SCHEMA, TEXT, Parameters, read_sampling, with_system
 from mobile_llm.engine.llm import LLM
-from mobile_llm.engine.options import RULES, SWITCH, Rule, number
+from mobile_llm.engine.options import RULES, SWITCH, Rule, number, whole
 from mobile_llm.engine.reply import Piece, Reply
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.server.failures import Failure, invalid
@@ -37,6 +37,7 @@ class CompletionRequest:
     stream: bool = False
     model_name: str | None = None
     keep_alive: float | None = None  # seconds for which the model is to stay loaded afterwards
+    context: int | None = None  # the most tokens to hold, if the client says
     arrived: float = field(default_factory=time.monotonic)
     echoed: Json = field(default_factory=dict)  # what the protocol repeats in its response
     include_usage: bool = False
@@ -67,6 +68,14 @@ class CompletionRequest:
         messages = self.messages and with_system(self.messages, defaults.get("system"))
         return replace(self, options=self.fallbacks | usable | self.options, messages=messages)
 
+    def within(self, loaded: int, trained: int) -> Self:
+        """Where memory has kept the context below the client's, no turn is dropped for that: the prompt is refused."""
+        if not self.context:
+            return self
+        is_short = loaded < min(self.context, trained) and "drop_old_turns" in self.options
+        whole_chat = {"drop_old_turns": False} if is_short else {}
+        return replace(self, options=self.options | whole_chat | {"max_context": self.context})
+
     def choice(self, index: int) -> Self:
         """Under a seed the choices still differ. Their seeds count away from -1, which means a random one."""
         seed = self.options.get("seed", -1)
@@ -75,8 +84,13 @@ class CompletionRequest:
 
 
 def read_common(given: Parameters) -> CompletionRequest:
-    stream = bool(given.take("stream", SWITCH))
-    return CompletionRequest(read_sampling(given), stream, given.take("model", TEXT), read_keep_alive(given))
+    stream, name = bool(given.take("stream", SWITCH)), given.take("model", TEXT)
+    return CompletionRequest(read_sampling(given), stream, name, read_keep_alive(given), read_context(given))
+
+
+def read_context(given: Parameters) -> int | None:
+    """Ollama's num_ctx, where 0 and -1 leave it to the server."""
+    return max(0, int(given.take("num_ctx", Rule("a whole number of tokens", whole(-1))) or 0)) or None
 
 
 def read_keep_alive(given: Parameters) -> float | None:

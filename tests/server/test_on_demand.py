@@ -20,6 +20,7 @@ from mobile_llm import LLM, Embedder, MobileLLMError
 from mobile_llm.apps.lazy_embedder import LazyEmbedder
 from mobile_llm.cli.main import execute
 from mobile_llm.device import heap
+from mobile_llm.selection.budget import TooLarge
 from mobile_llm.server import hosting, models
 from mobile_llm.storage import config_dir
 from mobile_llm.weights import store
@@ -61,7 +62,7 @@ def opened():
 def served(files, opened):
     """Each model says its own name."""
 
-    def open_llm(path, is_own):
+    def open_llm(path, is_own, context):
         opened.append(name := next(name for name in files if files[name] == path))
         return ScriptedLLM(path, [name], delay=0.001, power="fast")
 
@@ -136,7 +137,7 @@ def test_after_the_idle_time_a_reply_starts_from_the_saved_prompt_cache_unless_a
             reply["usage"]["prompt_tokens"],
         )
 
-    with serving(None, open_llm=lambda path, _: LLM(path, device="numpy"), idle_seconds=0.05) as served:
+    with serving(None, open_llm=lambda path, *_: LLM(path, device="numpy"), idle_seconds=0.05) as served:
         reply, cached, tokens = ask()
         assert (cached, ask()) == (0, (reply, tokens - 1, tokens))
         served.request("DELETE", "/chats/20270101-000000-abcd")
@@ -151,6 +152,8 @@ def test_an_embedder_is_loaded_by_its_name(served, files):
     found = served.ollama.embed("me/Vectors", ["the cat", "cat " * 200], options={"temperature": 1}).embeddings
     np.testing.assert_array_equal(np.float32(found), expected)
     np.testing.assert_array_equal(np.float32(served.ollama.embeddings("me/Vectors", "the cat").embedding), alone)
+    cut = served.ollama.embed("me/Vectors", "cat " * 200, options={"num_ctx": 12})
+    assert cut.prompt_eval_count == 12
     assert "is an embedding model" in served.post(model="me/Vectors").text
 
 
@@ -168,3 +171,31 @@ def test_the_command_takes_its_address_and_idle_time_from_the_settings_and_canno
     monkeypatch.setattr(hosting.Server, "serve_until_stopped", serve)
     assert execute(["serve"]) == 0
     assert seen == [(f"http://127.0.0.1:{port}", 30, [])]
+
+
+def test_num_ctx_sets_the_context_as_far_as_training_and_memory_allow(files, monkeypatch):
+    def open_llm(path, is_own, context):
+        if context > 300:
+            raise TooLarge("It does not fit.")
+        contexts.append(max(context, 100))
+        return ScriptedLLM(path, ["x" * 600], power="fast", context=contexts[-1])
+
+    def ask(num_ctx, turns=0):
+        """The tokens held at the end, and the messages dropped; or the error."""
+        messages = [*HI, {"role": "assistant", "content": "y" * 10}] * turns + HI
+        body = {"model": HUB, "messages": messages, "stream": False, "options": {"num_ctx": num_ctx}}
+        reply = served.request("POST", "/api/chat", json=body).json()
+        return reply.get("error") or (reply["prompt_eval_count"] + reply["eval_count"], "dropped_messages" in reply)
+
+    contexts = []
+    monkeypatch.setattr(models, "DEFAULT_CONTEXT", 100)
+    with serving(None, open_llm=open_llm) as served:
+        assert [ask(None), ask(0), ask(60), ask(60, 4)] == [(100, False), (100, False), (60, False), (60, True)]
+        assert "raise num_ctx" in ask(5) and contexts == [100]
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(ask, [240] * 4, [4] * 4)) == {(240, False)} and contexts == [100, 240]
+        # The model was trained on 512, and half of that fits.
+        assert [ask(131072), ask(131072)] == [(256, False)] * 2 and contexts == [100, 240, 256]
+        assert "num_ctx 131072 gives room for 256" in ask(131072, 10)
+        served.request("POST", "/api/chat", json={"model": HUB, "keep_alive": 0})
+        assert ask(None) == (100, False)
