@@ -15,7 +15,7 @@ KERNEL void matmul(INPUTS wide, INPUTS inputs, {{ spans.arguments() }}) {
     const uint row_lane = (uint)lane % ROW_LANES, tile = group_x * TOKEN_LANES + (uint)lane / ROW_LANES, spans = {{ spans.count("cols") }};
     const int token = tile * TOKENS, count = step[STEP_TOKENS] - token;
     local uint4 *stage = stages + (uint)lane / ROW_LANES * STAGE;
-    INPUT_CURSOR x = seek(inputs, tile * spans * STAGE);
+    INPUT_CURSOR x = seek(inputs, tile * spans * STAGE + row_lane);
     // A lane's vectors of rows lie in one tile, APART from each other. Every lane must reach the barriers, so those
     // past the end repeat the last tile.
     const uint row_tile = group_y * (ROWS / ROW_TILE) + row_lane / APART;
@@ -28,7 +28,11 @@ KERNEL void matmul(INPUTS wide, INPUTS inputs, {{ spans.arguments() }}) {
 
     for (int left = cols; left > 0; left -= SPAN, x += STAGE) {
         sync();
-        for (uint i = row_lane; i < STAGE && count > 0; i += ROW_LANES) stage[i] = fetch_inputs(inputs, x + i);
+        if (count > 0) {
+            {% for i in range(0, STAGE, ROW_LANES) %}
+            {{ "if (row_lane < %d) " % (STAGE - i) if i + ROW_LANES > STAGE }}stage[row_lane + {{ i }}] = fetch_inputs(inputs, x + {{ i }});
+            {% endfor %}
+        }
         sync();
         if (count <= 0) continue;
 
@@ -45,7 +49,7 @@ KERNEL void matmul(INPUTS wide, INPUTS inputs, {{ spans.arguments() }}) {
         {% endfor %}
 
         local const uint4 *at = stage;
-        for (INPUT_CURSOR end = w + (uint)min(left, SPAN) / 4 * NEXT_W; w < end; at += UNROLL * NEXT_X, w += UNROLL * NEXT_W) {
+        for (int columns = min(left, SPAN); columns > 0; columns -= 4 * UNROLL, at += UNROLL * NEXT_X, w += UNROLL * NEXT_W) {
             {% for j in range(UNROLL) %}
             {% for v in range(ROW_VECTORS) %}
             const uint4 w{{ v }}_{{ j }} = fetch_inputs(wide, w + {{ j * NEXT_W + v * APART }});
@@ -63,8 +67,6 @@ KERNEL void matmul(INPUTS wide, INPUTS inputs, {{ spans.arguments() }}) {
         w += (SPAN_ROWS - SPAN / 4) * NEXT_W;
     }
 
-    {% for v in range(ROW_VECTORS) %}
-    const int row{{ v }} = row_tile * ROW_TILE + 4 * (row_lane % APART + {{ v * APART }});
-    {{ spans.finish("row%d" % v, "first + %d" % (v * APART), "sum%d_" % v, range(TOKENS)) }}
-    {% endfor %}
+    const int row = row_tile * ROW_TILE + 4 * (row_lane % APART);
+    {{ spans.finish("row", "first", ["sum0_", "sum1_"][:ROW_VECTORS], range(TOKENS), APART) }}
 }

@@ -52,5 +52,5 @@ KERNEL void matmul(global const uint4 *restrict wide, global const uint4 *restri
     }
 
     const int row = 16 * row_tile + 4 * c, token = 16 * token_tile + 4 * r, count = step[STEP_TOKENS] - token;
-    {{ spans.finish("row", "wide + first", "sum", [0, 1, 2, 3, 16, 17, 18, 19]) }}
+    {{ spans.finish("row", "wide + first", ["sum"], [0, 1, 2, 3, 16, 17, 18, 19]) }}
 }

@@ -15,7 +15,6 @@ Exits 1 if a kernel fails to compile, spills, or costs more than its baseline. R
 import argparse
 import hashlib
 import json
-import math
 import re
 import sys
 import tempfile
@@ -55,6 +54,7 @@ PREFILL_TOKENS = 512
 # A layer's products: rows, columns, a token's outliers, and the share of the columns in which some token has one.
 # The last two are the means over the layers of SmolLM2-1.7B Q4_0, on 512 tokens of prose.
 LAYER = ((5120, 3072, 3.8, 0.009), (3072, 3072, 1.9, 0.097), (16384, 3072, 0.5, 0.006), (3072, 8192, 9.9, 0.18))
+LOUD_SPANS = 0.1  # the share of a wave's spans that have a loud block in some lane, and are read again
 TOLERANCE = 0.02
 BATCH = 6  # programs for one start of the compiler
 
@@ -160,12 +160,10 @@ def prefill_instructions(config: GPUConfig, type: Type, codes: Sequence[list[str
         total += slices * executed(quantize, [1, own, sixteens, own, sixteens, own, sixteens, outliers * 16 / cols])
         steps = [own, SPAN / layout.step]
         loud = [config.row_tile / 4, 0, 1, 1, 1]
-        turns = [*steps, *steps, *steps, layout.step / 32, own, SPAN / 32, 32 * marked, *loud]
+        turns = [*steps, own, LOUD_SPANS * steps[1], *steps, layout.step / 32, own, SPAN / 32, 32 * marked, *loud]
         total += rows / 4 * slices * executed(widen, turns) / PREFILL_TOKENS
-        staging = [math.ceil(gpu_products.SPAN_ROWS * shape.tokens / 4 / 64)] * (config.family == "adreno")
-        tile = shape.vector // 4 * shape.tokens
-        turns = [spans, *staging, SPAN / 4 / config.prefill_words, *[outliers] * tile]
-        total += rows / 4 * executed(matmul, turns) / tile
+        turns = [spans, SPAN / 4 / config.prefill_words, *[outliers] * shape.tokens]
+        total += rows / shape.vector * executed(matmul, turns) / shape.tokens
     return total
 
 

@@ -32,5 +32,5 @@ KERNEL void matmul(global const uint4 *restrict wide, global const uint4 *restri
             {% endfor %}
         }
     }
-    {{ spans.finish("row", "first", "sum", range(TOKENS)) }}
+    {{ spans.finish("row", "first", ["sum"], range(TOKENS)) }}
 }

@@ -39,36 +39,52 @@
 }
 {% endmacro %}
 
-{# Writes the results of 4 rows from `row` on, whose first span is at `first` in `wide`: {sums}{i} are those of the token
-   `token` + offsets[i], of which `count` exist. Outliers are added here, and so is what widen.cl has left in `out`.
+{# Writes the results of a lane's vectors of 4 rows, which begin at `row` and lie `apart` vectors from each other in one
+   tile. The first one's first span is at `first` in `wide`. sums[v]{i} are those of the token `token` + offsets[i], of
+   which `count` exist. Outliers are added here, and so is what widen.cl has left in `out`.
    Unless RAGGED, the rows are whole and aligned vectors of the result. #}
-{% macro finish(row, first, sums, offsets) %}
-{% set VECTORS = ROW_TILE // 4 %}
+{% macro finish(row, first, sums, offsets, apart=0) %}
+{% set VECTORS, own = ROW_TILE // 4, range(sums | length) %}
 if ({{ row }} < rows) {
-    const float4 unit = as_float4(fetch_inputs(wide, {{ first }} + UNIT_ROW * {{ VECTORS }})) * scale;
-    const float4 last_scale = as_float4(fetch_inputs(wide, {{ first }} + RATIO_ROW * {{ VECTORS }}));
-    const bool any_loud = (fetch_inputs(wide, {{ first }} + ANY_LOUD_ROW * {{ VECTORS }})).x;
-    const float4 added = has_bias ? vload4(0, bias + column + {{ row }}) : (float4)0.0f;
+    {% for v in own %}
+    const float4 unit{{ v }} = as_float4(fetch_inputs(wide, {{ first }} + {{ UNIT_ROW * VECTORS + v * apart }})) * scale;
+    const float4 last_scale{{ v }} = as_float4(fetch_inputs(wide, {{ first }} + {{ RATIO_ROW * VECTORS + v * apart }}));
+    const bool any_loud{{ v }} = (fetch_inputs(wide, {{ first }} + {{ ANY_LOUD_ROW * VECTORS + v * apart }})).x;
+    const int left{{ v }} = rows - {{ row }} - {{ 4 * v * apart }};
+    const float4 added{{ v }} = has_bias && left{{ v }} > 0 ? vload4({{ v * apart }}, bias + column + {{ row }}) : (float4)0.0f;
+    {% endfor %}
     const uint halves = 2 * ((uint){{ row }} / ROW_TILE * cols * ROW_TILE + (uint){{ row }} % ROW_TILE), list_size = 8 * {{ list_size("cols") }};
     uint list = token * list_size, place = 4 * (token * out_stride + column + {{ row }});  // in bytes
     {% for offset in offsets %}
+    {% set i = loop.index0 %}
     if (count > {{ offset }}) {
         const uint2 header = *at_byte(uint2, outliers, list);
-        float4 value = to_floats({{ sums }}{{ loop.index0 }}) * last_scale * as_float(header.y);
+        {% for v in own %}
+        float4 value{{ v }} = to_floats({{ sums[v] }}{{ i }}) * last_scale{{ v }} * as_float(header.y);
+        {% endfor %}
         for (uint entry = list + 8 * LIST_HEADER; entry < header.x; entry += 8) {
-            const uint2 outlier = *at_byte(uint2, outliers, entry), pairs = *at_byte(uint2, exact, halves + outlier.x);
-            value = MAD(four_halves(pairs), (float4)as_float(outlier.y), value);
+            const uint2 outlier = *at_byte(uint2, outliers, entry);
+            global const uint2 *weights = at_byte(uint2, exact, halves + outlier.x);
+            {% for v in own %}
+            const uint2 pairs{{ v }} = weights[{{ v * apart }}];
+            value{{ v }} = MAD(four_halves(pairs{{ v }}), (float4)as_float(outlier.y), value{{ v }});
+            {% endfor %}
         }
-        {% if RAGGED %}
         global float *result = at_byte(float, out, place);
-        if (any_loud) value += vload4(0, result);
-        value = MAD(value, unit, added);
-        store_some(value, result, rows - {{ row }});
-        {% else %}
-        global float4 *result = at_byte(float4, out, place);
-        if (any_loud) value += *result;
-        *result = MAD(value, unit, added);
-        {% endif %}
+        {% for v in own %}
+        {{ "if (left%d > 0) " % v if v }}{
+            {% if RAGGED %}
+            global float *to = result + {{ 4 * v * apart }};
+            if (any_loud{{ v }}) value{{ v }} += vload4(0, to);
+            value{{ v }} = MAD(value{{ v }}, unit{{ v }}, added{{ v }});
+            store_some(value{{ v }}, to, left{{ v }});
+            {% else %}
+            global float4 *to = (global float4 *)result + {{ v * apart }};
+            if (any_loud{{ v }}) value{{ v }} += *to;
+            *to = MAD(value{{ v }}, unit{{ v }}, added{{ v }});
+            {% endif %}
+        }
+        {% endfor %}
     }
     {% if not loop.last %}
     list += {{ loop.nextitem - offset }} * list_size, place += {{ 4 * (loop.nextitem - offset) }} * out_stride;

@@ -59,9 +59,12 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
     // The usual size of a row's blocks is taken from their square roots, which a few loud ones hardly move.
     float4 roots_sum = 0.0f, loudest = 0.0f;
     for (uint span = slice; span < spans; span += SLICES) {
+        float4 most = 0.0f;
         {% call(block) each_peak() %}
-        roots_sum += native_sqrt(peak), loudest = fmax(loudest, peak);
+        roots_sum += native_sqrt(peak), most = fmax(most, peak);
         {% endcall %}
+        wide[(span * SPAN_ROWS + PEAK_ROW) * VECTORS + vector] = as_uint4(most);
+        loudest = fmax(loudest, most);
     }
     roots[lane] = roots_sum;
     sync();
@@ -71,14 +74,17 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
     float4 square = loudest * loudest * (1.0f / SPAN) + (mean - mean);
     uint any_loud = 0;
     for (uint span = slice; span < spans; span += SLICES) {
-        float4 most = 0.0f;
+        float4 most = as_float4(wide[(span * SPAN_ROWS + PEAK_ROW) * VECTORS + vector]), above = most - bar;
         uint loud = 0;
-        {% call(block) each_peak() %}
-        const float4 above = peak - bar;
-        if (largest_of(above) > 0.0f) loud |= {{ 2 ** block }}u << number % (SPAN / 32);
-        else most = fmax(most, peak);
-        {% endcall %}
-        wide[(span * SPAN_ROWS + PEAK_ROW) * VECTORS + vector] = as_uint4(most);
+        if (largest_of(above) > 0.0f) {
+            most = 0.0f;
+            {% call(block) each_peak() %}
+            above = peak - bar;
+            if (largest_of(above) > 0.0f) loud |= {{ 2 ** block }}u << number % (SPAN / 32);
+            else most = fmax(most, peak);
+            {% endcall %}
+            wide[(span * SPAN_ROWS + PEAK_ROW) * VECTORS + vector] = as_uint4(most);
+        }
         wide[(span * SPAN_ROWS + LOUD_ROW) * VECTORS + vector] = (uint4)loud;
         any_loud |= loud, square += most * most;
     }
