@@ -1,7 +1,7 @@
 """How words in the layout of weights/quants/layout.py become quants and scales, as C expressions, for every family.
 
 The expressions hold for one row in a `uint`, and for many in a vector. They are written in the primitives
-byte_fields, low_half, high_half, unsigned_to_float, bits_to_float, times_less and look_up.
+byte_fields, low_half, high_half, unsigned_to_float, signed_field, bits_to_float and look_up.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,10 @@ from mobile_llm.weights.quants.types import Quant
 
 @dataclass(frozen=True)
 class Variable:
-    """An unsigned index, name * factor + constant, that is known only at run time. Arithmetic on it gives C."""
+    """An unsigned index, name * factor + constant, that is known only at run time. Arithmetic on it gives C.
+
+    It may be divided by up to 6 while it is below 64, and by a power of two always.
+    """
 
     name: str
     factor: int = 1
@@ -38,12 +41,19 @@ class Variable:
         return Variable(self.name, self.factor * number, self.constant * number)
 
     def __floordiv__(self, number: int) -> "Variable":
-        if self.factor % number:
+        if self.factor % number == 0:
+            return Variable(self.name, self.factor // number, self.constant // number)
+        if number % self.factor == 0 and self.constant < self.factor:
+            return Variable(f"({self.name} / {number // self.factor})")
+        if number.bit_count() == 1:
             return Variable(f"({self} / {number})")
-        return Variable(self.name, self.factor // number, self.constant // number)
+        # No GPU divides, and a compiler that does not know the index to be small takes 15 instructions for it.
+        return Variable(f"({self} * {-(-256 // number)} >> 8)")
 
     def __mod__(self, number: int) -> "Index":
-        return Variable(f"({self} % {number})") if self.factor % number else self.constant % number
+        if self.factor % number == 0:
+            return self.constant % number
+        return Variable(f"({self} % {number})" if number.bit_count() == 1 else f"({self} - {self // number * number})")
 
 
 Index = int | Variable
@@ -181,8 +191,7 @@ class Unpacker:
         """A weight is scale * (quant - offset) + minimum. Only a type with sub-scales reads `d`."""
         if not self.has_sub_scales:
             return self._own_half(group, word)
-        sub_scale = self._sub_scale(group, word, 0)
-        return f"times_less({d}, {sub_scale}, {zero}.0f)" if (zero := self.quant.sub_zero) else f"({d} * {sub_scale})"
+        return f"({d} * {self._sub_scale(group, word, 0)})"
 
     def minimum(self, group: Index, word: str, m: str) -> str:
         if not self.has_sub_scales:
@@ -222,6 +231,8 @@ class Unpacker:
 
     def _sub_scale(self, group: Index, word: str, above: int) -> str:
         shift = (group + self.layout.first_slot) % self._slots * self.quant.slot_bits + above
+        if self.quant.signed_slots:
+            return f"signed_field({word}, {shift}, {self._sub_bits})"
         return f"unsigned_to_float({_shifted(word, shift)} & {(1 << self._sub_bits) - 1}u)"
 
     def _own_half(self, block: Index, word: str) -> str:

@@ -25,5 +25,5 @@
 #define ACTIVATION_gelu_quick(x) ((x) * sigmoid((x) * 1.702f))
 
 // For kernels/unpack.py. byte_fields is a field of each byte, moved down by `shift`, or up if that is negative.
-#define times_less(d, value, zero) (d * (value - zero))
 #define byte_fields(bits, shift, mask) (((shift) < 0 ? bits << -(shift) : bits >> (shift)) & mask * 0x01010101u)
+#define signed_field(bits, shift, width) (float)((int)(bits << (32 - width - shift)) >> (32 - width))

@@ -5,7 +5,7 @@
 #define high_half(pairs) widen_half(pairs, 1)
 #define bits_to_float(bits) as_floats(bits)
 #define unsigned_to_float(bits) to_floats(as_ints(bits))
-#define times_less(d, value, zero) MAD(d, value, d * -zero)  // exact, fused or not
+#define signed_field(bits, shift, width) to_floats(as_ints(bits << (uint)(32 - width - shift)) >> (32 - width))
 #ifdef BYTE_SHIFTS
 #define byte_fields byte_field
 #else

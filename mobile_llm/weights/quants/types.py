@@ -1,7 +1,7 @@
 """Each quantised GGUF type: where its block keeps the quants and scales, and how they make a weight.
 
-    weight = d * unit * (sub-scale - sub_zero) * (quant - zero)  +  m        (a type without sub-scales)
-                                                                 -  m * sub-minimum        (a type with them)
+    weight = d * unit * sub-scale * (quant - zero)  +  m                (a type without sub-scales)
+                                                    -  m * sub-minimum  (a type with them)
 
 The kernels know no type. They get the constants of a `Quant`, and words in the layout of layout.py.
 """
@@ -48,7 +48,7 @@ class Quant:
     group: int = 32  # weights that share a sub-scale: 16 or 32
     slots: Callable[[Blocks], Words] | None = None  # a group's sub-scale, and in the upper half its sub-minimum
     slot_bits: int = 0
-    sub_zero: int = 0
+    signed_slots: bool = False  # sub-scales are in two's complement
     unit: float = 1.0  # a power of two, which would make d subnormal if it were folded in
     exponent: bool = False  # the file has d as one byte e, for 2 ** (e - EXPONENT_BIAS)
     widened: bool = False  # the quants take more bits than in the file
@@ -72,7 +72,8 @@ def _powers_of_two() -> Words:
 
 
 def q3_k_slots(blocks: Blocks) -> Words:
-    return fields(blocks.bytes(96, 8), 4, 8) | fields(blocks.bytes(104, 4), 2, 4) << 4
+    """The file has 32 added to each."""
+    return (fields(blocks.bytes(96, 8), 4, 8) | fields(blocks.bytes(104, 4), 2, 4) << 4) ^ 32
 
 
 def q4_k_slots(blocks: Blocks) -> Words:
@@ -84,7 +85,8 @@ def q4_k_slots(blocks: Blocks) -> Words:
 
 
 def iq4_xs_slots(blocks: Blocks) -> Words:
-    return fields(blocks.bytes(4, 4), 4, 1) | fields(blocks.bytes(2, 2), 2, 1) << 4
+    """The file has 6 bits each, with 32 added. They go to the top of a byte, and so are 4 times as large."""
+    return (fields(blocks.bytes(4, 4), 4, 1) << 2 | fields(blocks.bytes(2, 2), 2, 1) << 6) ^ 128
 
 
 def codebook_type(
@@ -109,15 +111,15 @@ QUANTS = {
     Type.Q2_K: Quant(80, lambda b: [plane(b.words(16, 16), 2, 8)], ((2, 0),), m=82,
                      group=16, slots=lambda b: b.bytes(0, 16), slot_bits=8),
     Type.Q3_K: Quant(108, lambda b: [plane(b.words(32, 16), 2, 8), plane(b.words(0, 8), 1, 8)], ((2, 0), (1, 2)),
-                     zero=4, group=16, slots=q3_k_slots, slot_bits=6, sub_zero=32),
+                     zero=4, group=16, slots=q3_k_slots, slot_bits=6, signed_slots=True),
     Type.Q4_K: Quant(0, lambda b: [plane(b.words(16, 32), 4, 8)], FOUR, m=2, slots=q4_k_slots, slot_bits=16),
     Type.Q5_K: Quant(0, lambda b: [plane(b.words(48, 32), 4, 8), plane(b.words(16, 8), 1, 8)], FIVE, m=2,
                      slots=q4_k_slots, slot_bits=16),
     Type.Q6_K: Quant(208, lambda b: [plane(b.words(0, 32), 4, 16), plane(b.words(128, 16), 2, 8)], ((4, 0), (2, 4)),
-                     zero=32, group=16, slots=lambda b: b.bytes(192, 16) ^ 128, slot_bits=8, sub_zero=128),
+                     zero=32, group=16, slots=lambda b: b.bytes(192, 16), slot_bits=8, signed_slots=True),
     Type.IQ4_NL: Quant(0, lambda b: [plane(b.words(2, 4), 4, 4)], FOUR, signed=True, values=IQ4_VALUES),
     Type.IQ4_XS: Quant(0, lambda b: [plane(b.words(8, 32), 4, 4)], FOUR, signed=True, values=IQ4_VALUES,
-                       slots=iq4_xs_slots, slot_bits=8, sub_zero=32),
+                       slots=iq4_xs_slots, slot_bits=8, signed_slots=True, unit=1 / 4),
     Type.MXFP4: Quant(0, lambda b: [plane(b.words(1, 4), 4, 4)], FOUR, signed=True, values=MXFP4_VALUES, exponent=True),
     Type.IQ2_XXS: codebook_type("IQ2_XXS", codebooks.iq2_xxs, lambda b: b.words(2, 16)[1::2] >> 28, 1 / 8),
     Type.IQ2_XS: codebook_type("IQ2_XS", codebooks.iq2_xs, lambda b: fields(b.bytes(66, 8), 4, 1), 1 / 8, group=16),

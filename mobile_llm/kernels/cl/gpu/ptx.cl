@@ -20,7 +20,6 @@ static inline __attribute__((always_inline)) uint permute(uint a, uint b, uint c
     return bytes;
 }
 
-#define times_less(d, value, zero) fma(d, value, d * -zero)
 #define low_half(bits) widen_pair(bits).x
 #define high_half(bits) widen_pair(bits).y
 #define load_halves(pointer) widen_pairs(*(global const uint2 *)(pointer))  // the driver's vloada_half4 makes four loads
