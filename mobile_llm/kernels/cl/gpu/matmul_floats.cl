@@ -5,8 +5,8 @@
 {% set type = TYPES[0] %}
 
 KERNEL void NAME(global const float *restrict x, {{ slices.arguments() }}) {
-    const int token = ((group_y * LANES + lane) >> vector_bits) * TOKENS, count = step[count_at] - token;
-    const int row = ((group_x << vector_bits) + (lane & ((1 << vector_bits) - 1))) * VECTOR;
+    const int token = ((group_x * LANES + lane) >> vector_bits) * TOKENS, count = step[count_at] - token;
+    const int row = ((group_y << vector_bits) + (lane & ((1 << vector_bits) - 1))) * VECTOR;
     if (count <= 0 || row >= rows0) return;
     floats {% for t in range(TOKENS) %}sum{{ t }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
 

@@ -1,5 +1,6 @@
 {# How the lanes of a matvec kernel come together. A group takes 2^vector_bits vectors of rows and TOKENS tokens; its lanes are
    [slice of the columns][VECTOR rows], and their sums meet in local memory, always in the same order.
+   Groups with the same rows and other tokens are neighbours, so that all but one find the weights in a cache.
    The matrices lie side by side in the result, or if GATED it is activation(first) * second.
    If ROUTED, they are experts, and `step` is a list of tiles (compiler/tiles.py). #}
 {% from "results.cl" import emit with context %}
@@ -26,11 +27,11 @@ const int token = tile[source_word] * source_step, result_token = tile[TILE_FIRS
 {% elif TOKENS == 1 %}
 const int token = 0, count = 1;
 {% else %}
-const int token = group_y * TOKENS, count = min(step[count_at] - token, TOKENS);
+const int token = group_x * TOKENS, count = min(step[count_at] - token, TOKENS);
 {% endif %}
 const uint vectors = 1u << vector_bits, slices = LANES >> vector_bits, slice = (uint)lane >> vector_bits;
 const int group_rows = VECTOR << vector_bits;
-int first_row = group_x * group_rows, rows = rows0, part = 0;
+int first_row = {{ "group_x" if ROUTED or TOKENS == 1 else "group_y" }} * group_rows, rows = rows0, part = 0;
 {% for part in range(1, TYPES | length) if not GATED %}
 if (first_row >= rows) first_row -= (rows + group_rows - 1) & -group_rows, column += rows, rows = rows{{ part }}, part = {{ part }};
 {% endfor %}
