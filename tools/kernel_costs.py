@@ -89,7 +89,8 @@ def compiled(gpu: str, sources: list[str], jobs: int = 1) -> list[Figures]:
     """phone_isa.py's figures for each program, with its "code", or else an "error"."""
     cache = phone_isa.CACHE / "costs"
     cache.mkdir(parents=True, exist_ok=True)
-    paths = [cache / hashlib.sha256(f"{gpu}{source}".encode()).hexdigest()[:32] for source in sources]
+    reader = Path(phone_isa.__file__).read_text()
+    paths = [cache / hashlib.sha256(f"{reader}{gpu}{source}".encode()).hexdigest()[:32] for source in sources]
 
     def build(batch: list[tuple[Path, str]]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -120,6 +121,7 @@ def loops_of(code: list[str]) -> list[tuple[int, int]]:
     for at, line in enumerate(code):
         if jump := re.search(r"#(l\d+)|^BRANCH.*offset:(-\d+)", line):
             start = labels[jump[1]] if jump[1] else at + 1 + int(jump[2])
+            assert start >= 0, "some instructions were not read"
             if start <= at:
                 ends[start] = at + 1
     return sorted(ends.items())
