@@ -103,6 +103,11 @@ def programs() -> Cache:
     return Cache(storage.cache_dir() / "programs", 256 << 20)
 
 
+def tokenizers() -> Cache:
+    """Tables made from vocabularies."""
+    return Cache(storage.cache_dir() / "tokenizers", 32 << 20)
+
+
 def results() -> Cache:
     """What earlier starts found out, as JSON. The functions below use it."""
     return Cache(_folder(), 8 << 20)

@@ -1,5 +1,6 @@
 """The `mobile-llm` command: finds a subcommand, and turns every failure into a line or two."""
 
+import gc
 import importlib
 import os
 import signal
@@ -28,6 +29,7 @@ COMMANDS = {
     "bench": "Measure a model's speed.",
     "perplexity": "Measure how well a model predicts a text.",
 }
+YOUNG_OBJECTS = 50_000  # between searches for cycles: a start makes some 200,000 that last, and next to no garbage
 
 
 class LazyGroup(click.Group):
@@ -96,7 +98,9 @@ def main() -> NoReturn:
         stream: Any = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115 - a closed stream is None
         stream.reconfigure(encoding="utf-8", errors="replace")
         setattr(sys, name, stream)
+    gc.set_threshold(YOUNG_OBJECTS)
     status = execute()
+    gc.freeze()  # or Python would search everything for cycles as it exits
     try:
         sys.stdout.flush()
     except OSError:  # Python would try again as it exits, and print a traceback

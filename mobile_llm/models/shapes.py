@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.weights.gguf_file import GGUFFile
+from mobile_llm.weights.gguf_header import Metadata
 from mobile_llm.weights.quants import random_rows
 from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
@@ -79,7 +80,7 @@ class RandomFile(GGUFFile):
         sizes = replace(full, layers=layers or full.layers, vocabulary=vocabulary or full.vocabulary)
         self.path = Path(f"random-{shape}-{type}")
         self.identity = f"{self.path}-{sizes.layers}-{sizes.vocabulary}"
-        self.metadata = _metadata(str(self.path), sizes)
+        self.metadata = Metadata(_metadata(str(self.path), sizes))
         self.tensors = {tensor.name: tensor for tensor in _tensors(sizes, type)}
 
     def close(self) -> None:

@@ -29,12 +29,22 @@ def rank_by_score(ids: dict[str, int], scores: np.ndarray) -> Rank:
     return lambda text, split: None if (token := ids.get(text)) is None else ranks[token]
 
 
-def rank_by_merges(ids: dict[str, int], merges: list[str], vocabulary_size: int) -> Rank:
-    """Each of `merges` is "left right". They are kept in arrays, by the token made: as a dict, Gemma 4's take 80 MB."""
+def merge_table(ids: dict[str, int], merges: list[str], vocabulary_size: int) -> bytes:
+    """Each of `merges` is "left right". They are sorted by the token made, since as a dict Gemma 4's take 80 MB.
+
+    int32: where each token's merges start, and where the last ends | each one's rank | the length of its left part
+    """
     made = np.fromiter((ids.get(pair.replace(" ", "", 1), -1) for pair in merges), np.int32, len(merges))
-    order = np.argsort(made, kind="stable").astype(np.int32)
-    ranks, splits = order.data, np.fromiter((pair.find(" ") for pair in merges), np.int32, len(merges))[order].data
-    starts = np.searchsorted(made[order], np.arange(vocabulary_size + 1, dtype=np.int32)).astype(np.int32).data
+    order = np.argsort(made, kind="stable")
+    splits = np.fromiter((pair.find(" ") for pair in merges), np.int32, len(merges))[order]
+    starts = np.searchsorted(made[order], np.arange(vocabulary_size + 1, dtype=np.int32))
+    return np.concatenate([starts, order, splits], dtype=np.int32).tobytes()
+
+
+def rank_by_merges(ids: dict[str, int], table: bytes, vocabulary_size: int) -> Rank:
+    numbers = memoryview(table).cast("i")
+    starts, merges = numbers[: vocabulary_size + 1], numbers[vocabulary_size + 1 :]
+    ranks, splits = merges[: len(merges) // 2], merges[len(merges) // 2 :]
 
     def rank(text: str, split: int) -> int | None:
         if (token := ids.get(text)) is not None:

@@ -1,15 +1,17 @@
 """The tokenizer that a GGUF file describes."""
 
 import re
+import zlib
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from mobile_llm import disk_cache
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.added_tokens import AddedTokens
-from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece, rank_by_merges, rank_by_score
+from mobile_llm.text.bpe import ByteLevel, Encoder, Gemma4, SentencePiece, merge_table, rank_by_merges, rank_by_score
 from mobile_llm.text.pre_tokenizer import pre_tokenizer_named
 from mobile_llm.text.wordpiece import WordPiece
 from mobile_llm.weights.gguf_file import GGUFFile
@@ -76,7 +78,7 @@ class Tokenizer:
             self._encoder = self._word_piece(file, ids)
         else:
             pre = pre_tokenizer_named(file.get("tokenizer.ggml.pre", str, "default")) if model == "gpt2" else None
-            rank = rank_by_merges(ids, file.get("tokenizer.ggml.merges", list), len(self))
+            rank = rank_by_merges(ids, self._merge_table(file, ids, types), len(self))
             self._encoder = ByteLevel(ids, rank, pre) if pre else Gemma4(ids, rank)
             add_bos = bool(pre and pre.add_bos)
         # Early Gemma 4 files say that they need no BOS, and give nonsense without one.
@@ -151,6 +153,16 @@ class Tokenizer:
     def token_bytes(self) -> list[bytes]:
         """The `piece` of every token."""
         return list(map(self.piece, range(len(self))))
+
+    def _merge_table(self, file: GGUFFile, ids: dict[str, int], types: np.ndarray) -> bytes:
+        """Making it would be most of the time that a tokenizer takes to open."""
+        sources = [file.metadata.digest(f"tokenizer.ggml.{name}") for name in ("tokens", "merges")]
+        key, cache = disk_cache.key_of("merges", sources, zlib.crc32(types.data)), disk_cache.tokenizers()
+        if cached := cache.read(key):
+            return bytes(cached)
+        table = merge_table(ids, file.get("tokenizer.ggml.merges", list), len(self))
+        cache.write(key, [table])
+        return table
 
     def _word_piece(self, file: GGUFFile, ids: dict[str, int]) -> WordPiece:
         unknown = self._named_id(file, "unknown", self.control.get("[UNK]", ids.get("[UNK]")))

@@ -8,6 +8,7 @@ A string is a u64 length and UTF-8. An array is a u32 type, a u64 count and the 
 
 import contextlib
 import functools
+import hashlib
 import math
 import struct
 from collections import UserDict
@@ -77,6 +78,11 @@ class Metadata(UserDict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         value = self.data[key]
         return value.decode() if isinstance(value, _PackedStrings) else value
+
+    def digest(self, key: str) -> str:
+        """Of a string array, without decoding it."""
+        value = self.data.get(key)
+        return hashlib.sha256(value.data if isinstance(value, _PackedStrings) else ascii(value).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

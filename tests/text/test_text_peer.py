@@ -73,7 +73,7 @@ def test_random_text_as_llama_cpp(name, pre):
     path = MODELS / f"ggml-vocab-{name}.gguf"
     with GGUFFile(path) as file:
         if pre:
-            file.metadata = {**file.metadata, "tokenizer.ggml.pre": pre}
+            file.metadata["tokenizer.ggml.pre"] = pre
         tokenizer = Tokenizer(file)
     atoms = [*"     \n\n\r\t'./>!_0123456789aeAZ", "the", "The", "HTTP", "'s", "'LL", "</", "> </", "\u00a0", "\u3000"]
     atoms += ["你好", "🙂", "½", "٣", "नमस्ते", "e\u0301", "\u200d", "\x1c", "\x85", "▁", *list(tokenizer.control)[:4]]

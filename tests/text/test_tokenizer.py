@@ -179,3 +179,17 @@ def test_the_fixtures_vocabulary():
     for token in (-1, len(tokenizer)):
         with pytest.raises(MobileLLMError, match="outside the vocabulary"):
             tokenizer.decode([token])
+
+
+def test_cached_merges_serve_only_their_own_vocabulary(tmp_path, monkeypatch):
+    def encoded(tokens, merges, control=()):
+        found = write_tokenizer(tmp_path, "gpt2", tokens, merges=merges, pre="gpt-2", control=control)
+        return [tokens[token] for token in found.encode("abc")]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    tokens = ["a", "b", "c", "ab", "bc"]
+    for _ in range(2):
+        assert encoded(tokens, ["a b", "b c"], control=["ab"]) == ["a", "bc"]
+        assert encoded(tokens, ["a b", "b c"]) == encoded(tokens[::-1], ["a b", "b c"]) == ["ab", "c"]
+        assert encoded(tokens, ["b c", "a b"]) == ["a", "bc"]
+        monkeypatch.setattr("mobile_llm.text.tokenizer.merge_table", None)
