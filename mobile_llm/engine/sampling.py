@@ -191,7 +191,7 @@ class Sampler:
         values = self._adjusted(logits, slice(None))
         tokens = None
         if constraint:
-            allowed = constraint.mask().copy()
+            allowed = constraint.mask(values, self.top_k).copy()
             allowed[[token for token in self.end_tokens if token < self.vocabulary]] = constraint.complete
             tokens = np.flatnonzero(allowed)
             values = values[tokens]

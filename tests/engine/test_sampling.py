@@ -47,7 +47,7 @@ class Allowed:
     room = -1  # never inside a string
 
     def __init__(self, mask):
-        self.mask, self.allows, self.advance = lambda: mask, lambda token: mask[token], lambda token: None
+        self.mask, self.allows, self.advance = lambda *_: mask, lambda token: mask[token], lambda token: None
 
 
 def never():

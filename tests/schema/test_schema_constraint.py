@@ -109,6 +109,10 @@ def check_mask(walk):
     tokens = range(len(walk.vocabulary.token_bytes))
     expected = [walk.after(token) is not None for token in tokens]
     assert walk.mask().tolist() == [walk.allows(token) for token in tokens] == expected
+    scores = np.random.default_rng(sum(expected)).integers(40, size=len(tokens)).astype(np.float32)  # with many ties
+    for most in (1, 5):
+        bar, partial = min(sorted(scores[expected])[-most:], default=0), walk.mask(scores, most)
+        assert (partial <= expected).all() and (partial == expected)[scores >= bar].all()
 
 
 def random_reply(schema, vocabulary, rng, check_masks):

@@ -1,10 +1,12 @@
 """From bytes to tokens: a schema's automaton, walked over a vocabulary."""
 
 import functools
+import heapq
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +15,12 @@ from mobile_llm.errors import MobileLLMError
 from mobile_llm.text.schema.automaton import Automaton, State, open_patterns, repeats
 from mobile_llm.text.schema.compiler import Schema
 from mobile_llm.text.schema.mask_keys import MaskKeys
+from mobile_llm.text.schema.patterns import Pattern
 from mobile_llm.text.schema.strings import InPattern, fits_pattern
 
 MAX_MASKS = 256  # remembered at once, at a bit a token
 MAX_TRANSITIONS = 16_384  # remembered at once, from a state by a whole token
+MAX_PATTERNS = 8  # whose tokens are remembered at once
 NOT_PLAIN = np.iinfo(np.int32).max
 QUOTES_OR_ESCAPES = re.compile(rb'["\\]')
 ENDS_A_STRING = re.compile(rb'([^"\\]*")[,:}\]\s]')  # as JSON does, unlike the quote that opens a quotation
@@ -25,6 +29,26 @@ PLAIN = re.compile(
     rb"(?:[ !#-\[\]-\x7f]++|[\xc2-\xdf]T|\xe0(?:[\xa0-\xbf]|\Z)T|[\xe1-\xec\xee\xef]TT|\xed(?:[\x80-\x9f]|\Z)T"
     rb"|\xf0(?:[\x90-\xbf]|\Z)TT|[\xf1-\xf3]TTT|\xf4(?:[\x80-\x8f]|\Z)TT)++".replace(b"T", rb"(?:[\x80-\xbf]|\Z)")
 )
+
+
+class Best(NamedTuple):
+    """The sampler keeps only the `most` allowed tokens with the highest `scores`, and any that tie with the last."""
+
+    scores: NDArray[np.float32]
+    most: int
+
+    def contenders(self, suspects: NDArray[np.intp], mask: NDArray[np.bool_]) -> Iterator[int]:
+        """From the best down, while they could be kept. The caller enters each one that is allowed in `mask`."""
+        kept = self.scores[mask]
+        kept = np.partition(kept, -self.most)[-self.most :] if len(kept) > self.most else kept
+        heap = sorted(kept.tolist())
+        for token in suspects[np.argsort(-self.scores[suspects])].tolist():
+            score, is_full = float(self.scores[token]), len(heap) == self.most
+            if is_full and score < heap[0]:
+                return
+            yield token
+            if mask[token]:
+                (heapq.heapreplace if is_full else heapq.heappush)(heap, score)
 
 
 class Trie:
@@ -62,6 +86,7 @@ class Vocabulary:
         self.automaton = Automaton()
         self.masks: dict[State, NDArray[np.uint8]] = {}
         self.after = functools.lru_cache(MAX_TRANSITIONS)(self._after)
+        self.spelt_in = functools.lru_cache(MAX_PATTERNS)(self._spelt_in)
 
     def _after(self, state: State, token: int) -> State | None:
         text = self.token_bytes[token]
@@ -112,10 +137,12 @@ class Vocabulary:
     def mask_keys(self) -> MaskKeys:
         return MaskKeys(self.automaton, self.token_bytes)
 
-    def mask(self, state: State) -> NDArray[np.bool_]:
+    def mask(self, state: State, best: Best | None = None) -> NDArray[np.bool_]:
         mask = self.cached_mask(self.mask_keys.state(state))
         if state.has_distinct:
-            for token in np.flatnonzero(mask & self.may_repeat(state)).tolist():
+            suspects = np.flatnonzero(mask & self.may_repeat(state))
+            mask[suspects] = False
+            for token in best.contenders(suspects, mask) if best else suspects.tolist():
                 mask[token] = self._after(state, token) is not None
         return mask
 
@@ -163,10 +190,16 @@ class Vocabulary:
     def matching(self, frame: InPattern) -> NDArray[np.intp]:
         """The plain tokens of whole characters that a pattern allows next. All are run through it at once."""
         assert frame.rule.pattern
-        tokens, starts, codes = self.code_points
-        lengths = self.plain_lengths[tokens]
-        distances = frame.rule.pattern.distances_after(frame.node, codes, starts, lengths)
+        tokens, starts, lengths = self.spelt_in(frame.rule.pattern)
+        distances = frame.rule.pattern.distances_after(frame.node, self.code_points[2], starts, lengths)
         return tokens[lengths + distances < frame.rule.longest - frame.length + 1]
+
+    def _spelt_in(self, pattern: Pattern) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.int32]]:
+        """Those of `code_points` whose characters all occur in the pattern, with their starts and lengths."""
+        tokens, starts, codes = self.code_points
+        lengths, foreign = self.plain_lengths[tokens], np.append(0, np.cumsum(~pattern.uses(codes), dtype=np.int32))
+        usable = foreign[starts + lengths] == foreign[starts]
+        return tokens[usable], starts[usable], lengths[usable]
 
     def walk(self, trie: Trie, state: State) -> list[int]:
         allowed, pending, step = [], [(trie, state)], self.automaton.step
@@ -216,10 +249,13 @@ class Constraint:
         text = self.vocabulary.token_bytes[token]
         if not text or text[0] not in self.state.next_bytes:
             return False
-        if len(text) <= self.room and text[0] not in self.repeating and PLAIN.fullmatch(text):
+        is_plain = self.room > 0 and text[0] not in self.repeating and PLAIN.fullmatch(text)
+        if is_plain and len(text.decode(errors="replace")) <= self.room:
             return True
         if self.patterns and text.isascii() and PLAIN.fullmatch(text):  # this builds no states
             return any(fits_pattern(frame, text) for frame in self.patterns)
+        if self.state.has_distinct and not self.vocabulary.after(self.vocabulary.mask_keys.state(self.state), token):
+            return False  # found out among states that recur, without a search for an ending that differs
         return self.vocabulary.after(self.state, token) is not None
 
     def closing_instead(self, token: int, ends_turn: bool) -> int | None:
@@ -234,9 +270,9 @@ class Constraint:
         closings = map(self.vocabulary.closing_tokens.get, (ending[1], b'"'))
         return next((closing for closing in closings if closing is not None and self.allows(closing)), None)
 
-    def mask(self) -> NDArray[np.bool_]:
-        """`allows`, for every token."""
-        mask = self.vocabulary.mask(self.state)
+    def mask(self, scores: NDArray[np.float32] | None = None, most: int = 0) -> NDArray[np.bool_]:
+        """`allows`, for every token. With `scores`, those that `most` allowed ones outscore may be left out."""
+        mask = self.vocabulary.mask(self.state, None if scores is None else Best(scores, most))
         if not self.complete and not mask.any():
             raise MobileLLMError("This model has no token for what the schema needs next. Try another model.")
         return mask

@@ -83,6 +83,11 @@ class Pattern:
             if target is not None and self.distance[target] < most + 1:
                 yield target
 
+    def uses(self, codes: NDArray[Any]) -> NDArray[np.bool_]:
+        """For each code point, whether any state can take it."""
+        table, _, classes = self._arrays
+        return (table.max(axis=0) >= 0).take(classes.take(codes))
+
     def distances_after(
         self, state: int, codes: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]
     ) -> NDArray[np.float64]:
