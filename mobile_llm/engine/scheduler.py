@@ -6,12 +6,13 @@ samples from the batch under way, starts the next one, and only then turns the t
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mobile_llm.device import activity
 from mobile_llm.device.clock import running_time
-from mobile_llm.engine.batching import Batcher
+from mobile_llm.engine.batching import MOST_SEQUENCES, Batcher
 from mobile_llm.engine.generation import Generation
 from mobile_llm.engine.picture_tokens import PromptPictures
 from mobile_llm.engine.prompt_cache import Entry
@@ -24,6 +25,7 @@ from mobile_llm.runtime.executable import Outputs
 
 LOOKING = "Looking at the picture"
 READING = "Reading the prompt"
+MOST_ADMITTED = 2 * MOST_SEQUENCES  # started replies at a time, so that a step costs no more with thousands waiting
 LOOK_SECONDS = 0.1  # after which a reader looks for itself, in case Ctrl-C has cost it its wake-up
 
 
@@ -39,6 +41,7 @@ class Scheduler:
     def __init__(self, session: Session, vision: Vision, speculator: Speculator) -> None:
         self.session, self.vision, self.speculator, self.closed = session, vision, speculator, False
         self.generations: list[Generation] = []  # the oldest first; any thread may append
+        self._queued: deque[Generation] = deque()  # started replies that no step need look at yet
         self.batcher = Batcher(session, speculator, self.generations)
         self.latest: Callable[[], list[int]] = list  # the tokens held of the reply that started last
         self.interrupt = threading.Event()  # ends a rest or a pause of the governor
@@ -54,7 +57,8 @@ class Scheduler:
             raise MobileLLMError("This model has been closed. Open it again with LLM().")
 
     def add(self, generation: Generation) -> None:
-        self.generations.append(generation)
+        is_late = generation.unattended and (self._queued or len(self.generations) >= MOST_ADMITTED)
+        (self._queued if is_late else self.generations).append(generation)
         self.latest = lambda: generation.seen
         self.check_open()
 
@@ -171,11 +175,12 @@ class Scheduler:
             self.closed = True
             self._cancel_all()
             self.generations.clear()
+            self._queued.clear()
             self.session.close()
             self.vision.close()
 
     def _cancel_all(self) -> None:
-        for generation in self.generations[:]:
+        for generation in [*self._queued.copy(), *self.generations[:]]:
             if not generation.over:
                 self.cancel(generation)
 
@@ -198,11 +203,20 @@ class Scheduler:
         with self.surviving():
             self._collect(pace=True)
             self._retire()
+            self._admit()
             self._launch()
         self._make_pieces()
         if not self._running:
             with self.surviving():
                 self._retire()
+
+    def _admit(self) -> None:
+        """Only started replies count, as the others may wait for their readers for ever."""
+        room = MOST_ADMITTED - sum(each.unattended for each in self.generations[:]) if self._queued else 0
+        for _ in range(min(room, len(self._queued))):
+            if self._queued[0] not in self.generations:  # Ctrl-C may have come before the next line
+                self.generations.append(self._queued[0])
+            self._queued.popleft()
 
     def _collect(self, *, pace: bool) -> None:
         """Wait for the batch under way, and sample from it."""
