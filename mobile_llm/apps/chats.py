@@ -4,6 +4,7 @@ docs/usage.md describes format 1. Keys that are not known here, of the chat or o
 key needs no new format.
 """
 
+import collections
 import contextlib
 import errno
 import fcntl
@@ -196,20 +197,23 @@ def delete(chat_id: str) -> None:
     from mobile_llm.apps.documents import consultation
     from mobile_llm.engine import saved
 
-    path, typed, pictures = path_of(chat_id), set(), set()
+    path, pictures = path_of(chat_id), set()
+    typed = collections.defaultdict[str, set[str]](set)  # by their last lines
     with locked():
         with contextlib.suppress(MobileLLMError):
             chat = load(chat_id)
-            messages = all_messages(chat.messages)
-            typed = {f"\n\n{each['content']}" for each in messages if each["role"] != "assistant"}
+            for content in (each["content"] for each in all_messages(chat.messages) if each["role"] != "assistant"):
+                typed[content.rpartition("\n")[2]].add(f"\n\n{content}")
             pictures = {name for each in all_messages(chat.messages) for name in each.get(chat_pictures.KEY, [])}
             consultation.remove_uploads(consultation.searched_in(chat))
+
+        def ends_a_message(text: str) -> bool:
+            return any(each.endswith(f"\n\n{text}") for each in typed.get(text.rpartition("\n")[2], ()))
 
         def is_ours(entry: prompt_history.Entry) -> bool:
             """An entry may have no id, or that of the chat that this is a copy of. Attachments precede its text."""
             text = entry.text[found.end() :] if (found := COMMAND.match(entry.text)) else entry.text
-            endings = (f"\n\n{entry.text}", f"\n\n{text}")
-            return entry.chat_id == chat_id or any(each.endswith(endings) for each in typed)
+            return entry.chat_id == chat_id or ends_a_message(entry.text) or ends_a_message(text)
 
         path.unlink(missing_ok=True)
         saved.remove(chat_id)
@@ -250,18 +254,22 @@ def recent(limit: int | None = 20, offset: int = 0, words: str = "") -> list[Sum
         for entry in entries:
             with contextlib.suppress(OSError):  # deleted meanwhile
                 if entry.name.endswith(".json") and ID.fullmatch(entry.name[:-5]):
-                    found.append((entry.stat().st_mtime, entry.name[:-5]))
+                    found.append((entry.stat().st_mtime, entry.name[:-5], entry.path))
                 elif LEFTOVER.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > 3600:
                     os.unlink(entry.path)
-    matching = (each for each in sorted(found, reverse=True) if not words.strip() or _has_words(each[1], words))
+    matching = (each for each in sorted(found, reverse=True) if not words.strip() or _has_words(*each[1:], words))
     chosen = itertools.islice(matching, offset, None if limit is None else offset + limit)
-    return [summarise(chat_id, updated) for updated, chat_id in chosen]
+    return [summarise(chat_id, updated) for updated, chat_id, _ in chosen]
 
 
-def _has_words(chat_id: str, words: str) -> bool:
+def _has_words(chat_id: str, path: str, words: str) -> bool:
+    """Most files are ruled out by their own text, which is quicker than opening them as chats."""
     try:
-        return load(chat_id).has_words(words)
-    except MobileLLMError:
+        with open(path, "rb", buffering=0) as file:
+            text = file.read().decode(errors="replace").casefold()
+        unescaped = re.sub(r'["\\/]', " ", words.casefold()).split()  # JSON may put a backslash before these
+        return ("\\u" in text or all(word in text for word in unescaped)) and load(chat_id).has_words(words)
+    except (MobileLLMError, OSError):
         return False
 
 

@@ -211,3 +211,11 @@ def test_listing_opens_only_the_page_asked_for(monkeypatch):
 def test_an_id_cannot_leave_the_folder(name):
     with pytest.raises(MobileLLMError, match="not the id"):
         chats.load(name)
+
+
+@pytest.mark.parametrize("as_escapes", [False, True])
+def test_a_search_finds_words_however_the_file_spells_them(as_escapes):
+    record = json.loads(chats.encode(chat_of('Straße\n"a/b\\c" ÉTÉ')))
+    put("a", json.dumps(record, ensure_ascii=as_escapes).replace("/", "\\/").encode())
+    found = {words: len(chats.recent(words=words)) for words in ("STRASSE été", '"a/b\\c"', "a/c", "content", "été x")}
+    assert list(found.values()) == [1, 1, 0, 0, 0], found
