@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mobile_llm import disk_cache
 from mobile_llm.errors import MobileLLMError
 from mobile_llm.storage import cache_dir, replacing
 from mobile_llm.weights.split import part_names
@@ -37,11 +38,17 @@ def fingerprint(value: object) -> str:
 
 def weights_digest(model: Path, adapter: Path | None) -> str:
     """Of every byte, since fine-tunes of one model have the same size and may have the same header."""
-    digest = hashlib.sha256()
-    for path in [*map(model.with_name, part_names(model.name)), *filter(None, [adapter])]:
+    paths, digest = [*map(model.with_name, part_names(model.name)), *filter(None, [adapter])], hashlib.sha256()
+    stamps = [
+        (each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, paths)
+    ]
+    if known := disk_cache.load(key := disk_cache.key_of("weights", stamps)):
+        return known
+    for path in paths:
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()[:DIGEST_LENGTH]
+    disk_cache.save(key, found := digest.hexdigest()[:DIGEST_LENGTH])
+    return found
 
 
 def spellings(settings: dict[str, Any]) -> list[dict[str, Any]]:
