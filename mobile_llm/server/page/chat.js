@@ -14,6 +14,7 @@ const IDLE_POLL_MS = 30000;
 const UNSAVED_POLL_MS = 3000;
 const ANSWER_MS = 4000; // after which the server counts as frozen or gone
 const DOUBLE_TAP_MS = 350; // Send and Stop take each other's place, so a second tap would hit the other
+const LAID_OUT = 40; // messages at the end of a chat; earlier ones are laid out only as they come into sight
 const NO_CHAT = { id: "", messages: [], writing: false };
 const draftKey = (id) => `draft:${id}`;
 
@@ -90,6 +91,7 @@ function show(next) {
   while (same < shown.length && JSON.stringify(shown[same]) === JSON.stringify(messages[same])) same++;
   while (list.children.length > same) list.lastChild.remove();
   list.append(...messages.slice(same).map((message, index) => messageView(message, same + index, actions)));
+  for (const view of [...list.children].slice(same, -LAID_OUT)) view.classList.add("far");
   list.lastChild?.classList.toggle("writing", chat.writing);
   follow();
   if (!chat.writing) showTiles(0, 0);
