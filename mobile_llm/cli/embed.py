@@ -47,4 +47,8 @@ def command(model: str, texts: tuple[str, ...], files: tuple[Path, ...], context
 
 
 def lines(text: str) -> list[str]:
-    return text.removesuffix("\n").split("\n") if text else []
+    """Blank ones at the end are no texts. Any other is, so that each vector stays on its text's line."""
+    found = text.split("\n")
+    while found and not found[-1].strip():
+        found.pop()
+    return found

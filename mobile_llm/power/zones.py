@@ -18,8 +18,7 @@ KINDS = {
 
 
 class ThermalZones(Source):
-    name = "thermal zones"
-    advice = "Not every system has them or lets an app read them, and no setting changes that."
+    name = "thermal zones"  # there is no advice: where a system lacks or hides them, no setting changes that
     max_age = 60.0
 
     def __init__(self, root: str = "/sys/class/thermal") -> None:

@@ -115,7 +115,7 @@ def test_each_kind_of_model_is_refused_for_the_other_job(tmp_path):
 
 def test_the_command_prints_a_vector_for_each_text(command, bert, tmp_path):
     expected, run = bert.embed(["the cat", "é"]), ("embed", bert.path, "--device", "numpy")
-    (tmp_path / "lines.txt").write_bytes("\ufeffthe cat\r\né\r\n".encode())
+    (tmp_path / "lines.txt").write_bytes("\ufeffthe cat\r\né\r\n \r\n\r\n".encode())
     for result in (command(*run, "the cat", "é"), command(*run, "-f", "lines.txt"), command(*run, stdin="the cat\né")):
         np.testing.assert_array_equal(np.float32([json.loads(line) for line in result.out.splitlines()]), expected)
     assert "--truncate" in command(*run, "cat " * 200).err

@@ -75,7 +75,9 @@ def _too_much(name: str, limit: int) -> MobileLLMError:
 def _text(file: BinaryIO, name: str) -> str:
     """The start is looked at first, so that a folder's videos are not read to their ends."""
     start = file.read(4096)
-    return decode(start if b"\0" in start else start + file.read(MAX_CORPUS_BYTES), name, MAX_CORPUS_BYTES)
+    if b"\0" in start:
+        raise MobileLLMError(f"{name} is not UTF-8 text. Save it as that, as PDF or DOCX, or a picture as JPEG or PNG.")
+    return decode(start + file.read(MAX_CORPUS_BYTES), name, MAX_CORPUS_BYTES)
 
 
 def _plain(file: BinaryIO, name: str, warn: Warn) -> Iterator[Block]:
