@@ -150,6 +150,8 @@ def read_sampling(given: Parameters) -> dict[str, Any]:
             given.left[name] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
     if (window := given.take("repetition_penalty_range", COUNT)) is not None:  # there, 0 is the whole context
         given.left.setdefault("repeat_last_n", window or -1)
+    if "repeat_penalty" in given.left and given.left.get("repetition_penalty") == 1:  # apps send it by habit
+        del given.left["repetition_penalty"]
     if given.left.get("logit_bias") == []:
         del given.left["logit_bias"]
     options = {}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mobile_llm.cli import terminal
+from mobile_llm.cli import options, terminal
 from mobile_llm.storage import config_dir
 
 pytest_plugins = ["support.commands"]
@@ -196,3 +196,13 @@ def test_output_is_utf8_in_any_locale():
 
 def test_closed_streams_are_no_error():
     assert subprocess.run(["sh", "-c", '"$0" -m mobile_llm --help <&- >&- 2>&-', sys.executable]).returncode == 0
+
+
+def test_every_setting_of_release_0_1_0_is_read():
+    settings = {"model": "smollm2-360m", "device": "cpu", "kernels": "generic", "context": 2048, "kv": "q8_0"}
+    settings |= {"ignore_memory": True, "speculate": False, "power": "cool", "max_temp": 40, "min_battery": 30.5}
+    settings |= {"max_rate": 20, "max_tokens": 24, "temperature": 0.6, "top_k": 0, "top_p": 1, "min_p": 0.05, "seed": 3}
+    settings |= {"repeat_penalty": 1.1, "presence_penalty": -2, "frequency_penalty": 2, "stop": ("THE END",)}
+    settings |= {"ignore_eos": False, "system": "Be brief.", "think": False, "wake_lock": True}
+    configure("\n".join(f"{name} = {json.dumps(value)}" for name, value in settings.items()))
+    assert options.read_settings() == settings

@@ -27,6 +27,7 @@ REQUESTS = {
         "/v1/messages",
         CHAT | {"messages": HI, "system": "", "max_tokens": 256, "temperature": 1, "top_k": 100, "stop_sequences": []},
     ),
+    "Two spellings": ("/v1/chat/completions", CHAT | {"repetition_penalty": 1, "repeat_penalty": 1.2}),
     "RikkaHub": ("/v1/chat/completions", CHAT | USAGE),
     "RikkaHub, reasoning": ("/v1/chat/completions", CHAT | USAGE | {"reasoning_effort": "low"}),
     "Chatbox": ("/v1/chat/completions", CHAT | {"temperature": 0.7, "top_p": 1, "max_tokens": 4096}),
