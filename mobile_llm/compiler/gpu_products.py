@@ -88,6 +88,7 @@ def routed(
 ) -> None:
     """Each tile's rows of `inputs` times its expert: one matrix, or with an activation a gate and what it gates."""
     config, (x, stride), first = _config(b), inputs, parts[0]
+    b.program.routes = True
     weights = [argument for part in parts for argument in (part.buffer, part.rows)]
     common: list[Argument] = [cols, stride, *result, first.first_row, *weights, b.nothing, 1.0, 0.0]
     if isinstance(config, BaselineConfig):
@@ -132,7 +133,7 @@ def matmul(
     b: Builder, spans: Spans, parts: list[Piece], result: list[Argument], bias: Floats | None = None, scale: float = 1.0
 ) -> None:
     """Each part is widened and multiplied a slab of rows at a time, in scratch memory that all the layers share."""
-    config, cols = _config(b), spans.cols
+    config, cols, b.program.widens_in_memory = _config(b), spans.cols, True
     ragged = any(part.rows % 4 or part.first_row % 4 for part in parts)
     (kernel, shape), tile = gpu_products.matmul(config, ragged), config.row_tile
     wide, exact = b.once("widened", lambda: (b.buffer("q8", 0), b.buffer("floats", 0)))

@@ -116,6 +116,8 @@ class Program:
     inputs: list[tuple[Place, Callable[[Batch], Floats | None]]] = field(default_factory=list)
     named_inputs: dict[str, Place] = field(default_factory=dict)
     host_reads_ids: bool = False  # to look embeddings up in the file
+    widens_in_memory: bool = False  # in prefill, which then has a cost that does not shrink with the prompt
+    routes: bool = False  # to experts
     outputs: dict[str, tuple[Place, int]] = field(default_factory=dict)  # with their widths; all but the head
     logits: list[tuple[Place, int]] = field(default_factory=list)  # each piece of the head, and its rows
     states: list[StateBuffer] = field(default_factory=list)

@@ -31,7 +31,7 @@ class Batcher:
         for generation in active:
             self._prepare(generation, active)
         for prefill in (not self._prefilled_last, self._prefilled_last):
-            own = [each for each in active if each.state and (each.held < each.prefill_end) == prefill]
+            own = [each for each in active if each.state and each.prefilling == prefill]
             if parts := self._prefill(own) if prefill else self._decode([each for each in own if each.sampling]):
                 self._prefilled_last = prefill
                 return self._speculator.batch(parts, prefill), parts
@@ -80,6 +80,10 @@ class Batcher:
         if cache.forgets:
             whole = generation.tokens[: generation.prompt_tokens]
             generation.checkpoints = checkpoints_for(whole, generation.sampler.end_tokens, state.length)
+        # A prompt that takes up a reply has bits from the decode kernels anyway; any other must get those of prefill.
+        short = generation.prompt_tokens - state.length <= self._session.executable.short_turn
+        plain = generation.sampling and all(span.stop <= state.length for span in generation.pictures.spans)
+        generation.short_turn = short and plain and prompts.ends_in_reply(prompt[: state.length])
         generation.state, generation.held, generation.displaced = state, state.length, False
 
     def _prefill(self, generations: list[Generation]) -> list[Part]:
@@ -87,7 +91,7 @@ class Batcher:
         room = self._session.executable.chunk
         for generation in generations:
             start, state = generation.held, generation.state
-            stop = min(start + room, generation.prefill_end, *(at for at in generation.checkpoints if at > start))
+            stop = generation.next_stop(min(start + room, generation.prefill_end))
             stop = generation.pictures.stop(start, stop)
             fits = stop - start <= room or not parts  # a picture that is read in one piece may exceed the chunk
             ready = room > 0 and fits and not generation.pictures.unencoded()
@@ -100,9 +104,10 @@ class Batcher:
         """Tokens that were lost to another reply are decoded again, so as to keep their bits."""
         parts, spare = [], FEW_TOKENS - len(generations)
         for generation in generations:
-            state, tokens = generation.state, generation.tokens[generation.held :][: 1 + spare]
+            state, start = generation.state, generation.held
+            tokens = generation.tokens[start : generation.next_stop(start + 1 + spare)]
             if state and self.reserve(state, len(tokens), generation):
-                last = generation.held + len(tokens) == len(generation.tokens)
+                last = start + len(tokens) == len(generation.tokens)
                 parts.append(Part(generation, Extension(state, tokens, int(last)), Draft([])))
                 spare -= len(tokens) - 1
         self._speculator.begin(len(parts))

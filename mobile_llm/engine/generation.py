@@ -50,6 +50,7 @@ class Generation:
         self.sampling = self.limit > len(prompt)  # more tokens are wanted
         # The prompt's last token goes through the decode kernels, so that asking again gives the very same logits.
         self.prefill_end = len(prompt) - self.sampling
+        self.short_turn = False  # all that the cache lacks of its prompt goes through the decode kernels
         self.supersedes: list[int] | None = None  # the prompt that this would be, had its chat not been cut anew
 
         self.state: SequenceState | None = None  # None until its turn comes, and after it has had to give way
@@ -76,6 +77,10 @@ class Generation:
         return not self.sampling and (self.held >= self.prefill_end or len(self.tokens) > self.prompt_tokens)
 
     @property
+    def prefilling(self) -> bool:
+        return self.held < self.prefill_end and not self.short_turn
+
+    @property
     def readable(self) -> bool:
         return bool(self.ready) or self.over
 
@@ -87,6 +92,10 @@ class Generation:
     def seen(self) -> list[int]:
         """The tokens held that its reader has been given, or will be."""
         return self.tokens[: min(self.held, self.prompt_tokens + (self.taken if self.cancelled else self.made))]
+
+    def next_stop(self, end: int) -> int:
+        """Where a batch that could read up to `end` must stop."""
+        return min([end, *(at for at in self.checkpoints if at > self.held)])
 
     def entry(self, state: SequenceState, length: int) -> Entry:
         return Entry(self.tokens[:length], state, min(length, self.prefill_end))

@@ -65,6 +65,10 @@ class PromptCache:
             length = min(length, entry.prompt_tokens)
         return length if self.cache.earliest(entry.state) <= length else 0
 
+    def ends_in_reply(self, tokens: list[int]) -> bool:
+        """Whether an entry holds all of `tokens`, and decoded the last of them."""
+        return any(self.reusable(entry, tokens) == len(tokens) > entry.prompt_tokens for entry in self.entries)
+
     def add(self, entry: Entry) -> None:
         """It takes the place of the entries that it extends, but for those that are needed as checkpoints."""
         earlier = self.lineage(entry.tokens)

@@ -63,6 +63,7 @@ class Executable(ABC):
     context: int  # the most tokens of one sequence
     chunk: int  # tokens of a prefill batch
     largest_batch: int  # as many or more, for tokens that must go together
+    short_turn = 0  # up to this many tokens of a prompt are read sooner by decode steps than by prefill
     state_format: str  # snapshots carry over between executables of one model, context and kv type that agree on this
     failures: tuple[str, ...] = ()  # what failed in mid-reply before this one took over, for the choice of the next
 

@@ -22,6 +22,7 @@ from mobile_llm.runtime.runner import REMAPPED_BYTES, Runner
 MOST_PREPARED = 128
 SUBMISSION_SECONDS = 0.06  # for which a GPU may be kept from the screen
 CHUNK_SECONDS = 1.0  # weights are widened once for each chunk, but other requests and the governor wait for it
+SHORT_TURN = 4 * FEW_TOKENS  # widening on a GPU moves more bytes than four steps do
 SHORTEST_CHUNK = 32  # fewer tokens leave a matrix kernel's lanes idle, and take as long
 
 
@@ -47,6 +48,7 @@ class KernelExecutable(Executable):
         self.runner, self.info = device.runner, device.info
         self.context, self.largest_batch = program.context, max(program.buckets)
         self.chunk = min(program.chunk, self.largest_batch)
+        self.short_turn = SHORT_TURN if program.widens_in_memory and not program.routes else 0
         self.state_format = f"kernels-3 {self.config.family} {self.config.dot} {self.config.vector}"
         self.overflowed = False  # it has failed by NotFinite
         self.experts = ExpertCache(program) if program.fetches else None

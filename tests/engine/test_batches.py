@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 from support.scripted import scripted_llm
-from watched_llm import KINDS, always_draft, tiny_opener, user
+from watched_llm import KINDS, always_draft, assert_as_if_cold, tiny_opener, user
 
 from mobile_llm import DeviceError, MobileLLMError
 from mobile_llm.device import ram
@@ -114,6 +114,35 @@ def test_two_chats_that_take_turns_read_nothing_twice_and_share_their_system_mes
     session = llm.scheduler.session
     first, second = (entry.state for entry in sorted(session.prompts.entries, key=lambda e: len(e.tokens))[-2:])
     assert session.cache.nbytes([first, second]) < session.cache.nbytes([first]) + session.cache.nbytes([second])
+
+
+@pytest.mark.parametrize("architecture", KINDS)
+def test_a_short_turn_goes_through_decode_steps_and_can_be_asked_again(open_tiny, architecture):
+    """The chunk is 24 tokens, so a longer submission than 16 is prefill."""
+    llm, cold = open_tiny(architecture, speculate=False), open_tiny(architecture)
+    llm.executable.short_turn = 64
+    chat = [user("A first turn.")]
+    for question, steps in (("Short, though of three steps.", True), ("Longer. " * 9, False)):
+        first = llm.chat(chat, **LETTERS)
+        first.read()
+        assert max(llm.submissions) > 16 or len(chat) > 1
+        chat += [first.message, user(question)]
+        llm.submissions.clear()
+        reply = llm.chat(chat, **LETTERS, logprobs=3)
+        prompt = reply._generation.tokens[:]
+        assert_as_if_cold(reply, prompt, cold)
+        assert (max(llm.submissions) == 16) == steps
+        again = llm.chat(chat, **LETTERS)
+        assert (again.read(), again.cached_tokens > reply.cached_tokens + 16) == (reply.text, True)
+
+
+def test_a_prompt_that_takes_up_no_reply_is_prefilled_however_short(open_tiny):
+    llm = open_tiny(speculate=False)
+    llm.executable.short_turn = 64
+    for length in (30, 60):
+        llm.submissions.clear()
+        llm.generate([*range(length)], max_tokens=1).read()
+        assert llm.submissions[0] == 24
 
 
 @pytest.mark.parametrize("architecture", KINDS)
