@@ -11,6 +11,7 @@ from mobile_llm.kernels import cpu_products
 from mobile_llm.kernels.abi import AS_FLOATS, STEP_TOKENS
 from mobile_llm.kernels.config import round_up
 from mobile_llm.kernels.widening import TILE_TOKENS, spans_bytes
+from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 
 def with_spans(b: Builder, inputs: list[Argument], cols: int) -> list[Argument]:
@@ -43,6 +44,17 @@ def _rounded_to_bf16(b: Builder, inputs: list[Argument], cols: int) -> list[Argu
     return [blocks, 0, b.nothing]
 
 
+def _paired(b: Builder, inputs: list[Argument], layouts: tuple[Layout, ...], cols: int, count_at: int) -> list[Argument]:
+    """Each type of weights has its own pairs of tokens, in the place of the first part with that type."""
+    blocks, size = cols // BLOCK, cpu_products.pairs_bytes(cols)
+    pairs = b.scratch("q8", len(layouts) * size)
+    for layout in dict.fromkeys(layout for layout in layouts if layout.quant):
+        kernel = cpu_products.pair_tokens(b.config, layout)
+        arguments = [b.program.step, count_at, blocks, inputs[2], pairs, layouts.index(layout) * size]
+        b.launch(kernel, arguments, lambda n: (-(-blocks // cpu_products.PAIRED_BLOCKS), 1, 1))
+    return [*inputs[:2], pairs]
+
+
 def launch(
     b: Builder,
     parts: list[Piece],
@@ -68,6 +80,8 @@ def launch(
     kernel = cpu_products.matrix(b.config, layouts, cols, b.tokens, forms=forms, activation=activation, **features)
     if b.config.takes_bf16(layouts) and not tiles:
         inputs = _rounded_to_bf16(b, inputs, cols)
+    if b.config.pairs_tokens(b.tokens) and not tiles and any(layout.quant for layout in layouts):
+        inputs = _paired(b, inputs, layouts, cols, count_at)
     arguments: list[Argument] = [
         tiles.buffer if tiles else b.program.step,
         count_at,

@@ -64,6 +64,10 @@ class KernelConfig(ABC):
         """Whether a launch on these weights wants its inputs rounded to BF16."""
         return False
 
+    def pairs_tokens(self, bucket: int) -> bool:
+        """Whether products with quantised weights, but for experts', want their q8 blocks in pairs of tokens."""
+        return False
+
     def lanes_for(self, items: int) -> int:
         """Of a group that has about this many things to do, and that little else runs beside."""
         return self.lanes

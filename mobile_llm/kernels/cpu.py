@@ -66,6 +66,9 @@ class CPUConfig(KernelConfig):
     def takes_bf16(self, layouts: tuple[Layout, ...]) -> bool:
         return "avx512_bf16" in self.needs and all(layout.type == Type.BF16 for layout in layouts)
 
+    def pairs_tokens(self, bucket: int) -> bool:
+        return "i8mm" in self.needs and 1 < bucket <= FEW_TOKENS
+
     def delta_shape(self, key_size: int, value_size: int) -> tuple[int, int, int]:
         return 1, 1, 4
 

@@ -8,9 +8,10 @@ from mobile_llm.kernels.cpu import CPUConfig
 from mobile_llm.kernels.library import unpacker
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
 from mobile_llm.kernels.widening import TILE_TOKENS
-from mobile_llm.weights.quants.layout import Layout
+from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 MOST_TOKENS = 256  # of a group, whose sums are on the stack
+PAIRED_BLOCKS = 32  # of a group of pair_tokens
 
 
 def group_shape(config: KernelConfig, bucket: int) -> tuple[int, int]:
@@ -24,6 +25,20 @@ def group_shape(config: KernelConfig, bucket: int) -> tuple[int, int]:
 def converter(config: KernelConfig, name: str, **constants: int) -> Kernel:
     """The kernel of cpu/`name`.cl, which gives a product's inputs the form that it takes."""
     return Kernel(name, defines(constants) + read(CL / f"cpu/{name}.cl"), config.vector, 1)
+
+
+def pairs_bytes(cols: int) -> int:
+    """Of a step's tokens, for any one type of weights."""
+    return cols // BLOCK * FEW_TOKENS // 2 * 11 * 16
+
+
+def pair_tokens(config: KernelConfig, layout: Layout) -> Kernel:
+    text = defines({"Q8_TOKENS": FEW_TOKENS, "SOME": PAIRED_BLOCKS}) + _token_pair(config, layout, 0)
+    return Kernel("pair_tokens", text + read(CL / "cpu/pair_tokens.cl"), config.vector, 1)
+
+
+def _token_pair(config: KernelConfig, layout: Layout, cols: int) -> str:
+    return unpacker(config, layout, cols) + read(CL / "cpu/token_pair.cl")
 
 
 @lru_cache(256)
@@ -73,6 +88,9 @@ def matrix(
             text += defines({f"multiply_{part}": f"multiply_{first}"})
         elif config.widens(layout, bucket):  # the columns are an argument, so that matrices of a type share it
             text += renamed(unpacker(config, layout, "cols") + read(CL / "cpu/widened.cl"), f"_{part}")
+        elif layout.quant and config.pairs_tokens(bucket) and not routed_rows:
+            own = defines({"PAIRS_AT": part * pairs_bytes(cols)}) + read(CL / "cpu/arm_pairs.cl")
+            text += renamed(_token_pair(config, layout, cols) + own, f"_{part}")
         else:
             loops = "blocks" if layout.quant else "bf16" if config.takes_bf16(layouts) and not routed_rows else "floats"
             loops = "float_panels" if loops == "floats" and bucket > FEW_TOKENS else loops

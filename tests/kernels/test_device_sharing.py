@@ -1,6 +1,7 @@
 """Several graphs on one device, named inputs and outputs, and host work in the middle of a step."""
 
 import numpy as np
+import pytest
 from gguf import GGMLQuantizationType as Type
 from support.backends import on_paths, open_path
 from support.op_checks import INPUT_ROWS, exact_inputs, random_tensor, worst_error
@@ -18,6 +19,8 @@ def run(executable, rows):
 
 
 def test_a_second_graph_reads_the_first_one_s_weights_and_can_be_freed(path):
+    if path.startswith("arm"):
+        pytest.skip("the emulator holds one program")
     rng = np.random.default_rng(0)
     x, shared, own = exact_inputs(64, rng), random_tensor(Type.F16, 96, 64, rng), random_tensor(Type.F16, 5, 96, rng)
     first = open_path(ops.with_head(ops.Matmul(x, (shared,)), random_tensor(Type.F16, INPUT_ROWS, 96, rng)), path)

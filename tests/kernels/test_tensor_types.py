@@ -132,3 +132,17 @@ def test_other_types_run_as_a_wider_one(path):
     grid[:, :2] = np.float16([0.001]).view(np.uint8)
     tensors = [Tensor.from_array("w", Type.IQ1_S, (65, 256), grid), random_tensor(Type.TQ2_0, 65, 256, rng)]
     check_ops(path, {tensor.type.name: (ops.Matmul(x, (tensor, plain)), 3e-2) for tensor in tensors}, TOKENS)
+
+
+@on_paths("native", slow=["native:avx2", "arm:dotprod", "arm:i8mm"])
+def test_a_step_of_any_size_has_a_single_token_s_bits(path):
+    """With one scale a block or two, with and without minima, and with a last step that lacks a block."""
+    rng, tokens = np.random.default_rng(4), list(range(16))
+    kinds = {Type.Q4_0: 864, Type.Q5_1: 96, Type.Q8_0: 288, Type.Q2_K: 256, Type.Q4_K: 512, Type.Q6_K: 512}
+    inputs = {type: ops.Embed(float_tensor(rng.standard_normal((INPUT_ROWS, cols)))) for type, cols in kinds.items()}
+    watched = [ops.Matmul(x, (random_tensor(type, 43, x.width, rng),)) for type, x in inputs.items()]
+    backend = open_path(graph_with(watched), path, share=False)
+    alone = kernel_values(backend, watched, tokens, [1])
+    for size in range(2, 17):
+        together = kernel_values(backend, watched, tokens, [size])
+        assert [op.weights[0].type.name for op in watched if not np.array_equal(together[op], alone[op])] == [], size

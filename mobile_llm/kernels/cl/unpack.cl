@@ -38,6 +38,9 @@ INLINE floats weight(WEIGHTS weights, CURSOR at, uint i) { return i % 2 ? UNPACK
 // Quants 4j to 4j + 3 of a block, one in each byte.
 INLINE words quants(WEIGHTS weights, CURSOR at, int block, uint j) {
     at += (HEADER + block * (LOW_BITS + HIGH_BITS)) * NEXT_WORD;
+#if defined(JOINS_NIBBLES) && LOW_BITS == 4 && HIGH_BITS
+    return joined_nibbles(word(j / 2), j % 2, word(4 + j * HIGH_BITS / 8), j * HIGH_BITS % 8, HIGH_BITS);
+#endif
     return SIGNED_DOT ? UNPACKED_SIGNED : UNPACKED_UNSIGNED;
 }
 
@@ -57,21 +60,6 @@ INLINE void scales_under(floats d, floats m, floats *scales, floats *minima, WEI
 
 INLINE void block_scales(floats *scales, floats *minima, WEIGHTS weights, CURSOR at, int block) {
     scales_under(step_d, step_m, scales, minima, weights, at, block);
-}
-
-// `metadata` is the end of an activation q8 block: its scale and sums.
-INLINE int group_sum(uint4 metadata, int group) {
-    return GROUPS == 1 ? (int)metadata.y : group ? (int)(metadata.y - metadata.z) : (int)metadata.z;
-}
-
-// Adds one block's part to a token's sums. Each of `products` must have started from -OFFSET * group_sum.
-INLINE floats add_block(floats sums, const dots *products, const floats *scales, const floats *minima, uint4 metadata) {
-    floats part = dots_to_floats(products[0]) * scales[0];
-    if (GROUPS == 2) part = MAD(dots_to_floats(products[GROUPS - 1]), scales[GROUPS - 1], part);
-#pragma unroll
-    for (int g = 0; g < GROUPS * HAS_MINIMUM; g++)
-        part = MAD(minima[g], (floats)(GROUPS == 1 ? as_float(metadata.w) : (float)group_sum(metadata, g)), part);
-    return MAD(part, (floats)as_float(metadata.x), sums);
 }
 
 #endif

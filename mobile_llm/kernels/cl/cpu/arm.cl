@@ -3,7 +3,9 @@
 
 typedef VECTOR_OF(int, 4) simd;
 typedef VECTOR_OF(uchar, 32) octets;
+typedef VECTOR_OF(float, 4) quad;
 #define SIGNED_DOT 1
+#define SLOW_CONVERSION
 #define MAD fused
 #define relax() __asm__ volatile("isb")
 
@@ -31,6 +33,20 @@ INLINE words byte_field(words packed, int shift, uchar mask) {
     octets bytes = __builtin_astype(packed, octets);
     bytes = shift >= 0 ? bytes >> (uchar)shift : bytes << (uchar)-shift;
     return as_words(bytes & mask);
+}
+
+// Each byte's low or `upper` nibble, under the field of `bits` bits at `shift` in the same byte of `high`. Two fields
+// that lie a nibble apart share the work of clearing what is around them.
+#define JOINS_NIBBLES
+INLINE words joined_nibbles(words low, int upper, words high, int shift, int bits) {
+    words nibbles = upper ? byte_field(low, 4, 15) : low, fields = byte_field(high, shift % 4, ((1 << bits) - 1) * 0x11);
+    uint4 joined[2] = {nibbles.lo, nibbles.hi};
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        if (shift < 4) __asm__("sli %0.16b, %1.16b, #4" : "+w"(joined[i]) : "w"(i ? fields.hi : fields.lo));
+        else __asm__("bit %0.16b, %1.16b, %2.16b" : "+w"(joined[i]) : "w"(i ? fields.hi : fields.lo), "w"((uint4)0xF0F0F0F0u));
+    }
+    return (words)(joined[0], joined[1]);
 }
 
 // Has a sum finished here. Else clang puts off the sums of a step's blocks until its end, and spills their terms.
@@ -88,46 +104,17 @@ INLINE simd dot_four(simd sums, const uint4 *q, uint4 x, int largest) {
 #endif
 
 #ifdef I8MM
+INLINE quad fused_quad(quad a, quad b, quad c) { return fused((floats)(a, a), (floats)(b, b), (floats)(c, c)).lo; }
+
 // smmla takes two rows and two tokens of 8 bytes each. For it, words j and j + 2 of a block are paired: afterwards the
 // first has both for rows 0 to 3, and the second for rows 4 to 7.
-#define PAIRS_WORDS
 INLINE void pair_words(words *a, words *b) {
     words low = __builtin_shufflevector(*a, *b, 0, 8, 1, 9, 2, 10, 3, 11);
     *b = __builtin_shufflevector(*a, *b, 4, 12, 5, 13, 6, 14, 7, 15), *a = low;
 }
-
-// The low or the high 8 bytes of two registers. Left to itself, clang takes two moves for the low.
-INLINE simd zip(simd a, simd b, int high) {
-    simd both;
-    if (high) __asm__("zip2 %0.2d, %1.2d, %2.2d" : "=w"(both) : "w"(a), "w"(b));
-    else __asm__("zip1 %0.2d, %1.2d, %2.2d" : "=w"(both) : "w"(a), "w"(b));
-    return both;
-}
-
-// All the lanes of a token's sums must start alike. Each of `squares` is [token][row], for two of each.
-INLINE void dot_two_tokens(ints *sums, const words *q, int count, const uint *x) {
-    simd start = (simd)(sums[0].lo.lo, sums[1].lo.lo), squares[4] = {start, start, start, start};
-#pragma unroll
-    for (int j = 0; j < count; j += 4) {
-        uint4 first = *(const uint4 *)(x + j), second = *(const uint4 *)(x + Q8_WORDS + j);
-        uint4 tokens[2] = {__builtin_shufflevector(first, second, 0, 2, 4, 6), __builtin_shufflevector(first, second, 1, 3, 5, 7)};
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            uint4 rows[4] = {q[j + i].lo, q[j + i].hi, q[j + i + 2].lo, q[j + i + 2].hi};
-#pragma unroll
-            for (int pair = 0; pair < 4; pair++) squares[pair] = smmla(squares[pair], as_sixteen(tokens[i]), as_sixteen(rows[pair]));
-        }
-    }
-#pragma unroll
-    for (int t = 0; t < 2; t++) sums[t] = (ints)(zip(squares[0], squares[1], t), zip(squares[2], squares[3], t));
-}
 #endif
 
 INLINE void dot_tokens(ints *sums, int tokens, const words *q, int count, const uint *x, int largest) {
-#ifdef I8MM
-    if (tokens == 4) dot_two_tokens(sums + 2, q, count, x + 2 * Q8_WORDS);
-    if (tokens >= 2) return dot_two_tokens(sums, q, count, x);
-#endif
 #pragma unroll
     for (int j = 0; j < count; j += 4) {
         uint4 low[4] = {q[j].lo, q[j + 1].lo, q[j + 2].lo, q[j + 3].lo}, high[4] = {q[j].hi, q[j + 1].hi, q[j + 2].hi, q[j + 3].hi};

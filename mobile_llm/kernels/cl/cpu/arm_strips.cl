@@ -2,8 +2,6 @@
 // With smmla a register of weights is 2 rows of 8 columns, and one of sums is [2 tokens][2 rows]. With sdot they are
 // 4 rows of 4 columns, and 4 rows of a token. Either way sums[4 * a + b] belongs to the pair of tokens a.
 
-typedef VECTOR_OF(float, 4) quad;
-
 // For rows 0 to 3 and 4 to 7: each byte of the ratio four times over, and likewise the offsets of each two rows.
 typedef struct { uint4 low[2], high[2], offsets[4]; } Widener;
 

@@ -4,9 +4,6 @@
 #define LARGEST_QUANT (SIGNED ? 128 : ((1 << (LOW_BITS + HIGH_BITS)) - 1) << LOWEST_BIT)
 #define STEP_LINES CEIL_DIV(WORDS * VECTOR * 4, 64)
 
-// Over up to 4 tokens. A count that is constant only after inlining would leave a loop, and its arrays in memory.
-#define EACH_TOKEN(i, count, body) EACH_OF(i, 4, if (i < (count)) { body; })
-
 // Zen 5 acts as if it dropped the requests that find its queue full, and amid arithmetic each lost line costs a whole
 // trip to memory. Asking twice gains a tenth, except in the short loops of plain 4-bit types, where it loses a little.
 // Each stream of a pair moves half as fast. Two matrices that take turns need their lines to last in the L2 cache.
@@ -29,17 +26,31 @@ INLINE void fetch_share(CURSOR at, uint block, int j, int written_out) {
 }
 
 INLINE void unpack_block(words *q, WEIGHTS weights, CURSOR at, uint block, int written_out) {
-#if defined(PAIRS_WORDS) && TOGETHER > 1 && LOW_BITS == 4 && !HIGH_BITS  // nibbles are paired while they are half as many
-    words packed[HEADER + 4];
-    EACH_OF(i, 4, packed[HEADER + i] = word(HEADER + 4 * block + i))
-    EACH_OF(i, 2, pair_words(packed + HEADER + 2 * i, packed + HEADER + 2 * i + 1))
-    EACH_OF(j, 8, fetch_share(at, block, j, written_out); q[j] = quants(packed, packed, 0, j))
-#else
     EACH_OF(j, 8, fetch_share(at, block, j, written_out); q[j] = quants(weights, at, block, j))
-#if defined(PAIRS_WORDS) && TOGETHER > 1
-    EACH_OF(i, 4, pair_words(q + i + i / 2 * 2, q + i + i / 2 * 2 + 2))
+}
+
+// Products start by taking the quants' offset back. Where a conversion is slower than a sum, they then also start from
+// the bits of ROUNDER, and so are floats as they stand.
+#if defined(SLOW_CONVERSION) && OFFSET
+#define products_start(sum) (as_int(ROUNDER) - OFFSET * (sum))
+#define products_to_floats(products) (as_floats(products) - ROUNDER)
+#else
+#define products_start(sum) (-OFFSET * (sum))
+#define products_to_floats to_floats
 #endif
-#endif
+
+// `metadata` is the end of a q8 block: its scale and sums.
+INLINE int group_sum(uint4 metadata, int group) {
+    return GROUPS == 1 ? (int)metadata.y : group ? (int)(metadata.y - metadata.z) : (int)metadata.z;
+}
+
+INLINE floats add_block(floats sums, const ints *products, const floats *scales, const floats *minima, uint4 metadata) {
+    floats part = products_to_floats(products[0]) * scales[0];
+    if (GROUPS == 2) part = MAD(products_to_floats(products[GROUPS - 1]), scales[GROUPS - 1], part);
+#pragma unroll
+    for (int g = 0; g < GROUPS * HAS_MINIMUM; g++)
+        part = MAD(minima[g], (floats)(GROUPS == 1 ? as_float(metadata.w) : (float)group_sum(metadata, g)), part);
+    return MAD(part, (floats)as_float(metadata.x), sums);
 }
 
 // For a constant number of tokens, up to 4.
@@ -48,7 +59,7 @@ INLINE void add_tokens(floats *sums, const words *q, const floats *scales, const
 #pragma unroll
     for (int g = 0; g < GROUPS; g++) {
         ints part[4];
-        EACH_TOKEN(i, tokens, part[i] = -OFFSET * group_sum(x[3 * i + 2], g))
+        EACH_TOKEN(i, tokens, part[i] = products_start(group_sum(x[3 * i + 2], g)))
         dot_tokens(part, tokens, q + g * 4, 8 / GROUPS, (const uint *)x + g * 4, LARGEST_QUANT);
         EACH_TOKEN(i, tokens, products[i][g] = part[i])
     }

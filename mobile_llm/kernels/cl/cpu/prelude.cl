@@ -23,11 +23,14 @@ typedef unsigned long ulong;
 typedef VECTOR_OF(uint, 4) uint4;
 typedef float floats __attribute__((ext_vector_type(VECTOR), aligned(VECTOR == 32 ? 64 : 32)));
 typedef int ints __attribute__((ext_vector_type(VECTOR), aligned(VECTOR == 32 ? 64 : 32)));
+#ifdef __aarch64__  // arm_pairs.cl starts from the middle of one
+typedef uint words __attribute__((ext_vector_type(VECTOR), aligned(16)));
+#else
 typedef uint words __attribute__((ext_vector_type(VECTOR), aligned(VECTOR == 32 ? 64 : 32)));
+#endif
 typedef char codes __attribute__((ext_vector_type(VECTOR), aligned(4), may_alias));
 typedef float loose_floats __attribute__((ext_vector_type(VECTOR), aligned(4), may_alias));
 typedef ushort shorts __attribute__((ext_vector_type(VECTOR), aligned(2), may_alias));
-#define dots ints
 
 #undef as_float
 #undef as_int
@@ -41,7 +44,6 @@ typedef ushort shorts __attribute__((ext_vector_type(VECTOR), aligned(2), may_al
 #define to_floats(x) __builtin_convertvector(x, floats)
 #define to_ints(x) __builtin_convertvector(x, ints)
 #define to_codes(x) __builtin_convertvector(x, codes)
-#define dots_to_floats to_floats
 
 #define load_floats(pointer) ((floats)*(const loose_floats *)(pointer))
 #define store_floats(value, pointer) (*(loose_floats *)(pointer) = (value))
@@ -84,6 +86,9 @@ INLINE ints max_ints(ints a, ints b) { return a > b ? a : b; }
 #define row_within(row, rows) MIN(row, ((rows) - 1) & -VECTOR)  // a vector past a matrix's end repeats its last rows
 
 #define fetch_line(pointer) __builtin_prefetch(pointer)
+
+// Over up to 4 tokens. A count that is constant only after inlining would leave a loop, and its arrays in memory.
+#define EACH_TOKEN(i, count, body) EACH_OF(i, 4, if (i < (count)) { body; })
 
 // dot_tokens(sums, tokens, q, count, x, largest): to sums[t], add the products of `count` words of quants, none above
 // `largest`, with the words from x + 12 * t on. Most instruction sets make it from a product of one word.
