@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from mobile_llm.device.profile import Profile
 from mobile_llm.kernels.config import MatrixShape, power_of_two_below
 from mobile_llm.kernels.gpu import LARGEST_BUFFER, Axis, GPUConfig, axis, for_each_dot
+from mobile_llm.weights.quants.layout import Layout
 
 WAVE = 64
 TILES = ((4, 8), (4, 16), (8, 8), (8, 16))  # rows and tokens of a lane in prefill
@@ -44,6 +45,11 @@ class AdrenoConfig(GPUConfig):
     def prefill_words(self) -> int:
         return min(super().prefill_words, 512 // (self.prefill_rows * self.prefill_tokens))
 
+    def unrolls(self, layouts: tuple[Layout, ...]) -> bool:
+        """Two blocks' lookups are in flight together, and each takes a register."""
+        lookups = any(layout.quant and layout.quant.lookup for layout in layouts)
+        return super().unrolls(layouts) and (self.roomy or not lookups)
+
     def prefill_shape(self) -> MatrixShape:
         """A wave has one tile of tokens, whose span takes 276 bytes of local memory for each."""
         row_lanes = min(WAVE, self.prefill_group)
@@ -75,7 +81,7 @@ def _has_images(profile: Profile) -> bool:
 def configs(profile: Profile) -> list[GPUConfig]:
     """Best first."""
     roomy = profile.generation not in ("5xx", "6xx")
-    plain = AdrenoConfig.fitting(
+    packed = AdrenoConfig.fitting(
         profile,
         roomy=roomy,
         group=4 * WAVE if roomy else 2 * WAVE,
@@ -84,4 +90,5 @@ def configs(profile: Profile) -> list[GPUConfig]:
         prefill_rows=8 if roomy and profile.shares_ram else 4,  # a desktop has more lanes than large tiles would fill
         few_rows=4 if roomy else 2,
     )
-    return for_each_dot(plain, replace(plain, image=_has_images(profile)), profile, ("qcom", "khr"))
+    plain = replace(packed, few_rows=2, decode_rows=4 if roomy else 2)  # a quant as a float takes a whole register
+    return for_each_dot(plain, replace(packed, image=_has_images(profile)), profile, ("qcom", "khr"))
