@@ -55,9 +55,13 @@ class MaliConfig(GPUConfig):
     def matrix_shape(
         self, layouts: list[Layout], rows: int, cols: int, bucket: int, gated: bool = False
     ) -> MatrixShape:
-        """A gated product has registers for only 4 tokens."""
+        """With fewer tokens where each takes more registers: most of all where a block is unpacked into floats."""
         shape = super().matrix_shape(layouts, rows, cols, bucket, gated)
-        return replace(shape, tokens=min(shape.tokens, 4)) if gated else shape
+        quants = [layout.quant for layout in layouts if layout.quant]
+        if quants and self.dot == "float":
+            return replace(shape, tokens=1)
+        crowded = gated or any(quant.group < BLOCK and quant.planes[0][0] < 4 for quant in quants)
+        return replace(shape, tokens=min(shape.tokens, 4)) if crowded else shape
 
     def unrolls(self, layouts: tuple[Layout, ...]) -> bool:
         """Not the 512 lookups of a long step, which take many times as long to compile and gain little."""
@@ -65,9 +69,9 @@ class MaliConfig(GPUConfig):
         return super().unrolls(layouts) and not (long and self.lookup == "pairs")
 
     def prefill_shape(self) -> MatrixShape:
-        """A warp has 16 rows and 32 tokens, which counts as 4 lanes of 8. The first warps share their tokens."""
-        rows = min(self.prefill_group, 4 * WARP)
-        return MatrixShape(4, self.prefill_group, rows, tokens=8, token_lanes=4 * self.prefill_group // rows)
+        """A warp has 16 rows, and the tokens of 4 lanes. The first warps share their tokens."""
+        rows, tokens = min(self.prefill_group, 4 * WARP), 4 if self.dot == "float" else 8
+        return MatrixShape(4, self.prefill_group, rows, tokens=tokens, token_lanes=4 * self.prefill_group // rows)
 
     def axes(self, profile: Profile, thorough: bool) -> list[Axis]:
         return [
@@ -93,6 +97,6 @@ def configs(profile: Profile) -> list[GPUConfig]:
         group=8 * WARP if profile.generation == "5th-gen" else 4 * WARP,
         chunk=256 if profile.generation in ("midgard", "bifrost") else 512,
     )
-    forms = for_each_dot(plain, plain, profile, ("arm_acc", "arm", "khr"))
+    forms = for_each_dot(replace(plain, decode_rows=2), plain, profile, ("arm_acc", "arm", "khr"))
     has_matrix = "cl_arm_matrix_multiply" in profile.extensions and forms[0].signed_dot
     return [replace(forms[0], matrix=True), *forms] if has_matrix else forms  # type: ignore[call-arg]

@@ -15,7 +15,7 @@
 KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
     {{ unpack.lookup_tables(TYPES) }}
     // q8 blocks lie as [block][token], 3 vectors each: 16 inputs, 16 more, and their scale and sums.
-    const int next_block = {{ 3 if TOKENS == 1 else "3 * x_stride" }};
+    const int next_block = {{ 3 if SINGLE else "3 * x_stride" }};
 
     {% call(type, weights) work.each_matrix() %}
     {% set step_size = type.layout.words * unpack.NEXT %}

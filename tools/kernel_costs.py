@@ -162,7 +162,7 @@ def prefill_instructions(config: GPUConfig, type: Type, codes: Sequence[list[str
         total += slices * executed(quantize, [1, own, sixteens, own, sixteens, own, sixteens, outliers * 16 / cols])
         steps = [own, SPAN / layout.step]
         loud = [config.row_tile / 4, 0, 1, 1, 1]
-        turns = [*steps, own, LOUD_SPANS * steps[1], *steps, layout.step / 32, own, SPAN / 32, 32 * marked, *loud]
+        turns = [*steps, own, LOUD_SPANS * SPAN / 32, *steps, layout.step / 32, own, SPAN / 32, 32 * marked, *loud]
         total += rows / 4 * slices * executed(widen, turns) / PREFILL_TOKENS
         turns = [spans, SPAN / 4 / config.prefill_words, *[outliers] * shape.tokens]
         total += rows / shape.vector * executed(matmul, turns) / shape.tokens

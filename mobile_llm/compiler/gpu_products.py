@@ -202,8 +202,8 @@ def _matvec(
         arguments += [part.buffer, part.rows]
     arguments += [b.constant(bias), float(scale), float(cap)]
     across = sum(-(-part.rows // shape.rows) for part in (parts[:1] if activation else parts))
-    tokens = shape.tokens * shape.token_lanes
-    b.launch(kernel, arguments, lambda n: (-(-n.tokens // tokens), across, 1) if tokens > 1 else (across, 1, 1))
+    tokens, several = shape.tokens * shape.token_lanes, b.tokens > 1
+    b.launch(kernel, arguments, lambda n: (-(-n.tokens // tokens), across, 1) if several else (across, 1, 1))
     _read_as_images(b, [inputs, *(part.buffer for part in parts)])
 
 

@@ -44,7 +44,9 @@ def _rounded_to_bf16(b: Builder, inputs: list[Argument], cols: int) -> list[Argu
     return [blocks, 0, b.nothing]
 
 
-def _paired(b: Builder, inputs: list[Argument], layouts: tuple[Layout, ...], cols: int, count_at: int) -> list[Argument]:
+def _paired(
+    b: Builder, inputs: list[Argument], layouts: tuple[Layout, ...], cols: int, count_at: int
+) -> list[Argument]:
     """Each type of weights has its own pairs of tokens, in the place of the first part with that type."""
     blocks, size = cols // BLOCK, cpu_products.pairs_bytes(cols)
     pairs = b.scratch("q8", len(layouts) * size)

@@ -47,6 +47,7 @@ def matvec(
         VECTOR=shape.vector,
         GATED_ROWS=shape.rows if activation else 0,
         TOKENS=shape.tokens,
+        SINGLE=bucket == 1,
         RUN=config.decode_blocks,
         UNROLLED=bucket == 1 and config.unrolls(layouts),
         FORMS=forms,

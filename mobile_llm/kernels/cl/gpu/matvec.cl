@@ -5,7 +5,7 @@
 
 KERNEL void NAME(global const uint4 *restrict x_q8, {{ work.arguments() }}) {
     {{ unpack.lookup_tables(TYPES) }}
-    const int next_block = {{ 3 if TOKENS == 1 else "3 * x_stride" }};
+    const int next_block = {{ 3 if SINGLE else "3 * x_stride" }};
     {% call(type, weights) work.each_matrix() %}
     CURSOR at = {{ unpack.first_step(type, weights, "row") }} + slice * {{ type.layout.words * unpack.NEXT }};
     global const uint4 *x = x_q8 + (slice * {{ type.blocks }} * next_block + 3 * token);

@@ -1,5 +1,5 @@
-{# How the lanes of a matvec kernel come together. A group takes 2^vector_bits vectors of rows and TOKENS tokens; its lanes are
-   [slice of the columns][VECTOR rows], and their sums meet in local memory, always in the same order.
+{# How the lanes of a matvec kernel come together. A group takes 2^vector_bits vectors of rows and TOKENS tokens,
+   which if SINGLE are the whole step. Its lanes are [slice of the columns][VECTOR rows], and their sums meet in local memory, always in the same order.
    Groups with the same rows and other tokens are neighbours, so that all but one find the weights in a cache.
    The matrices lie side by side in the result, or if GATED it is activation(first) * second.
    If ROUTED, they are experts, and `step` is a list of tiles (compiler/tiles.py). #}
@@ -24,14 +24,14 @@ global const int *tile = step + group_z * TILE_WORDS;
 const int count = tile[TILE_ROWS], slot = tile[TILE_SLOT];
 if (count == 0 || slot < first_slot || slot >= end_slot) return;
 const int token = tile[source_word] * source_step, result_token = tile[TILE_FIRST] * result_step;
-{% elif TOKENS == 1 %}
+{% elif SINGLE %}
 const int token = 0, count = 1;
 {% else %}
 const int token = group_x * TOKENS, count = min(step[count_at] - token, TOKENS);
 {% endif %}
 const uint vectors = 1u << vector_bits, slices = LANES >> vector_bits, slice = (uint)lane >> vector_bits;
 const int group_rows = VECTOR << vector_bits;
-int first_row = {{ "group_x" if ROUTED or TOKENS == 1 else "group_y" }} * group_rows, rows = rows0, part = 0;
+int first_row = {{ "group_x" if ROUTED or SINGLE else "group_y" }} * group_rows, rows = rows0, part = 0;
 {% for part in range(1, TYPES | length) if not GATED %}
 if (first_row >= rows) first_row -= (rows + group_rows - 1) & -group_rows, column += rows, rows = rows{{ part }}, part = {{ part }};
 {% endfor %}

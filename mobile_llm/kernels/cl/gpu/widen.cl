@@ -8,9 +8,9 @@
 {% import "gpu/unpack.cl" as unpack with context %}
 {% set type, VECTORS = TYPE, ROW_TILE // 4 %}
 
-{# The loop over the steps of `span`, each with its cursor `at` and the `number` of its first block. #}
-{% macro each_step() %}
-for (uint number = span * (SPAN / 32), end = min(number + SPAN / 32, (uint)cols / 32); number < end; number += {{ type.blocks }}) {
+{# The loop along `span`, by so many blocks at a time. It has the `number` of the first, and the cursor `at` of its step. #}
+{% macro along_span(blocks) %}
+for (uint number = span * (SPAN / 32), end = min(number + SPAN / 32, (uint)cols / 32); number < end; number += {{ blocks }}) {
     CURSOR at = row_start + number / {{ type.blocks }} * {{ type.layout.words * unpack.NEXT }};
     {{ unpack.step_scales(type, "weights") }}
     {{ caller() }}
@@ -18,17 +18,17 @@ for (uint number = span * (SPAN / 32), end = min(number + SPAN / 32, (uint)cols 
 {% endmacro %}
 
 {# Its body for each block of `span`, with a bound on the size of the block's weights in `peak`. #}
-{% macro each_peak() %}
+{% macro each_peak(unrolled) %}
 {% set body = caller %}
-{% call each_step() %}
-{% for block in range(type.blocks) %}
+{% call along_span(type.blocks if unrolled else 1) %}
+{% for block in (range(type.blocks) if unrolled else [Variable("number") % type.blocks]) %}
 {
     {% for g in range(type.groups) %}
     {{ unpack.scales(type, "weights", block, g) }}
     const float4 peak{{ g }} = {{ type.peak("scale%d" % g, "minimum%d" % g) }};
     {% endfor %}
     const float4 peak = {{ "peak0" if type.groups == 1 else "fmax(peak0, peak1)" }};
-    {{ body(block) }}
+    {{ body() }}
 }
 {% endfor %}
 {% endcall %}
@@ -60,7 +60,7 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
     float4 roots_sum = 0.0f, loudest = 0.0f;
     for (uint span = slice; span < spans; span += SLICES) {
         float4 most = 0.0f;
-        {% call(block) each_peak() %}
+        {% call each_peak(unrolled=type.groups == 1 or not type.has_minimum) %}  // else Mali runs out of registers
         roots_sum += native_sqrt(peak), most = fmax(most, peak);
         {% endcall %}
         wide[(span * SPAN_ROWS + PEAK_ROW) * VECTORS + vector] = as_uint4(most);
@@ -78,9 +78,9 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
         uint loud = 0;
         if (largest_of(above) > 0.0f) {
             most = 0.0f;
-            {% call(block) each_peak() %}
+            {% call each_peak(unrolled=false) %}
             above = peak - bar;
-            if (largest_of(above) > 0.0f) loud |= {{ 2 ** block }}u << number % (SPAN / 32);
+            if (largest_of(above) > 0.0f) loud |= 1u << number % (SPAN / 32);
             else most = fmax(most, peak);
             {% endcall %}
             wide[(span * SPAN_ROWS + PEAK_ROW) * VECTORS + vector] = as_uint4(most);
@@ -151,7 +151,7 @@ KERNEL void NAME(WEIGHTS weights, int first_row, int cols, global const uint *wa
         const float4 before = as_float4(wide[(((span ? span : spans) - 1) * SPAN_ROWS + PEAK_ROW) * VECTORS + vector]);
         word[RATIO_ROW * VECTORS] = as_uint4(fmax(before * units * (1.0f / 127.0f), 1.0f) * (span ? inverse : (float4)1.0f));
         uint loud = word[LOUD_ROW * VECTORS].x;
-        {% call each_step() %}
+        {% call along_span(type.blocks) %}
         CURSOR body = at + {{ type.layout.header * unpack.NEXT }};
         for (uint block = 0; block < min(end - number, {{ type.blocks }}u); block++, loud >>= 1) {
             const float4 factor = loud & 1 ? (float4)0.0f : to_256ths;
