@@ -112,7 +112,8 @@ def read_and_answer(talk: Conversation, editor: "LineEditor") -> int:
         try:
             prefill, editing, talk.prefill, talk.editing = talk.prefill, talk.editing, "", False
             sys.stdout.write("\n")
-            line = editor.read(prefill, talk.chat.id, keep_draft)
+            with talk.ending.deferred(editor.end):  # an exit raised inside the prompt's event loop can hang it
+                line = editor.read(prefill, talk.chat.id, keep_draft)
             if line is None:
                 raise slash.Leave
             if line.strip():

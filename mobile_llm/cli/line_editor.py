@@ -119,7 +119,7 @@ class LineEditor:
             complete_style=CompleteStyle.READLINE_LIKE,
             complete_while_typing=False,
         )
-        self.input = self.session.input
+        self.input, self.ended = self.session.input, False
 
     @contextlib.contextmanager
     def holding_keys(self) -> Iterator[None]:
@@ -163,6 +163,18 @@ class LineEditor:
         text = "".join(press.data for press in self.waiting_keys() if is_text(press))
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
+    def end(self) -> None:
+        """From any thread: the prompt that is shown, or is about to be, returns as at Ctrl-D."""
+        self.ended = True
+        if loop := self.session.app.loop:
+            with contextlib.suppress(RuntimeError):  # it has just closed
+                loop.call_soon_threadsafe(self.leave_if_ended)
+
+    def leave_if_ended(self) -> None:
+        app = self.session.app
+        if self.ended and app.future and not app.future.done():
+            app.exit(exception=EOFError)
+
     def read(self, draft: str, chat_id: str, keep: Callable[[str], None]) -> str | None:
         """The next message; None at Ctrl-D. `keep` is given the unsent text now and then, and when the prompt ends."""
         buffer, app = self.session.default_buffer, self.session.app
@@ -174,6 +186,7 @@ class LineEditor:
 
         def begin() -> None:
             app.create_background_task(keep_often())
+            asyncio.get_running_loop().call_soon(self.leave_if_ended)
 
         self.history.chat_id = chat_id
         store_typeahead(self.input, self.waiting_keys())

@@ -32,9 +32,10 @@ class Termination:
         threading.Thread(target=self.hurry).start()  # the interrupted code may hold a lock that this needs
 
     @contextlib.contextmanager
-    def deferred(self, hurry: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """A signal calls `hurry`, and the exit waits for the end of the block."""
-        outer, self.hurry, status = self.hurry, hurry, self.status
+    def deferred(self, hurry: Callable[[], None] | None = None) -> Iterator[None]:
+        """A signal calls `hurry`, or else that of an outer block, and the exit waits for the outermost one's end."""
+        outer, status = self.hurry, self.status
+        self.hurry = hurry or outer or (lambda: None)
         try:
             yield
         finally:

@@ -201,3 +201,35 @@ def test_each_row_of_a_long_draft_starts_with_a_whole_word(start):
     terminal.type("\r")
     terminal.wait_for("tok/s", ">")
     assert latest().messages[0]["content"] == " ".join(rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["event loop", "before the prompt", "save of the draft"])
+def test_sigterm_ends_a_prompt_wherever_it_strikes(start, monkeypatch, place):
+    """In the first, the loop has taken a callback from its queue, and not yet run it."""
+    owner, name, call = {
+        "event loop": ("asyncio.Handle", "_run", 2),
+        "before the prompt": ("line_editor.LineEditor", "waiting_keys", 1),
+        "save of the draft": ("chats", "save", 1),
+    }[place]
+    strike = f"""
+import asyncio, itertools, signal
+from mobile_llm.apps import chats
+from mobile_llm.cli import line_editor
+def striking(*arguments, real={owner}.{name}, calls=itertools.count(1)):
+    if next(calls) == {call}:
+        signal.raise_signal(signal.SIGTERM)
+    return real(*arguments)
+def read(*arguments, real=line_editor.LineEditor.read):
+    if chats.recent():  # the first turn is over
+        {owner}.{name} = striking
+    return real(*arguments)
+line_editor.LineEditor.read = read
+"""
+    monkeypatch.setitem(globals(), "PROGRAM", strike + PROGRAM)
+    terminal = start("ok")
+    terminal.type("go\r")
+    terminal.wait_for("tok/s")
+    if place == "save of the draft":
+        terminal.type("draft")
+    assert terminal.process.wait(30) == 143 and latest().draft == "draft" * (place == "save of the draft")
