@@ -103,7 +103,7 @@ CONFIGS = (
         strips="cpu/vnni_strips.cl",
         target="avx2,fma,f16c,avxvnni",
     ),
-    CPUConfig(dot="avx2", needs=AVX2, instructions=X86, target="avx2,fma,f16c", together=2),
+    CPUConfig(dot="avx2", needs=AVX2, instructions=X86, target="avx2,fma,f16c"),
     CPUConfig(
         dot="i8mm",
         needs=frozenset({"neon", "dotprod", "i8mm"}),

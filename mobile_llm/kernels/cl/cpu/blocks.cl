@@ -29,14 +29,17 @@ INLINE void unpack_block(words *q, WEIGHTS weights, CURSOR at, uint block, int w
     EACH_OF(j, 8, fetch_share(at, block, j, written_out); q[j] = quants(weights, at, block, j))
 }
 
-// Products start by taking the quants' offset back. Where a conversion is slower than a sum, they then also start from
-// the bits of ROUNDER, and so are floats as they stand.
-#if defined(SLOW_CONVERSION) && OFFSET
+// Products take the quants' offset back, each way exactly. Where a conversion is slower than a sum, they start from the
+// bits of ROUNDER, and so are floats as they stand. Where an integer is slow to reach a vector, the float sum serves.
+#if OFFSET && defined(SLOW_CONVERSION)
 #define products_start(sum) (as_int(ROUNDER) - OFFSET * (sum))
-#define products_to_floats(products) (as_floats(products) - ROUNDER)
+#define products_to_floats(products, float_sum) (as_floats(products) - ROUNDER)
+#elif OFFSET && GROUPS == 1 && defined(SLOW_BROADCAST)
+#define products_start(sum) 0
+#define products_to_floats(products, float_sum) MAD((floats)(float_sum), (floats)-OFFSET, to_floats(products))
 #else
 #define products_start(sum) (-OFFSET * (sum))
-#define products_to_floats to_floats
+#define products_to_floats(products, float_sum) to_floats(products)
 #endif
 
 // `metadata` is the end of a q8 block: its scale and sums.
@@ -45,8 +48,8 @@ INLINE int group_sum(uint4 metadata, int group) {
 }
 
 INLINE floats add_block(floats sums, const ints *products, const floats *scales, const floats *minima, uint4 metadata) {
-    floats part = products_to_floats(products[0]) * scales[0];
-    if (GROUPS == 2) part = MAD(products_to_floats(products[GROUPS - 1]), scales[GROUPS - 1], part);
+    floats part = products_to_floats(products[0], as_float(metadata.w)) * scales[0];
+    if (GROUPS == 2) part = MAD(products_to_floats(products[GROUPS - 1], 0.0f), scales[GROUPS - 1], part);
 #pragma unroll
     for (int g = 0; g < GROUPS * HAS_MINIMUM; g++)
         part = MAD(minima[g], (floats)(GROUPS == 1 ? as_float(metadata.w) : (float)group_sum(metadata, g)), part);

@@ -19,6 +19,7 @@ typedef ints simd;
 #define SIGNED_DOT 0
 #else
 #define SIGNED_DOT 1
+#define SLOW_BROADCAST
 #endif
 
 INLINE float root(float x) {
@@ -70,23 +71,24 @@ typedef VECTOR_OF(short, 16) pairs;
 INLINE void dot_tokens(ints *sums, int tokens, const words *q, int count, const uint *x, int largest) {
     int run = 32767 / (2 * 127 * largest);
     run = run >= count ? count : run >= 4 ? 4 : run >= 2 ? 2 : 1;
+    pairs narrow[4];
 #pragma unroll
-    for (int t = 0; t < tokens; t++) {
-        pairs narrow = 0;
+    for (int j = 0; j < count; j++) {
+        words sizes = q[j];
+        if (largest > 127) __asm__ volatile("vpabsb %1, %0" : "=x"(sizes) : "x"(q[j]));
 #pragma unroll
-        for (int j = 0; j < count; j++) {
-            words sizes = q[j], inputs = x[12 * t + j];
+        for (int t = 0; t < 4; t++) {
+            if (t >= tokens) continue;
+            words inputs = x[12 * t + j];
             pairs product;
-            if (largest > 127) {
-                __asm__("vpabsb %1, %0" : "=x"(sizes) : "x"(q[j]));
-                __asm__("vpsignb %1, %0, %0" : "+x"(inputs) : "x"(q[j]));
-            }
+            if (largest > 127) __asm__("vpsignb %1, %0, %0" : "+x"(inputs) : "x"(q[j]));
             __asm__("vpmaddubsw %2, %1, %0" : "=x"(product) : "x"(sizes), "x"(inputs));
-            narrow += product;
+            narrow[t] = j % run ? narrow[t] + product : product;
             if ((j + 1) % run) continue;
             ints wide;
-            __asm__("vpmaddwd %2, %1, %0" : "=x"(wide) : "x"(narrow), "x"((pairs)(short)1));
-            sums[t] += wide, narrow = 0;
+            __asm__("vpmaddwd %2, %1, %0" : "=x"(wide) : "x"(narrow[t]), "x"((pairs)(short)1));
+            sums[t] += wide;
+            if (run == 1) __asm__ volatile("" : "+x"(sums[t]));  // else clang regroups the sums, and spills their terms
         }
     }
 }
