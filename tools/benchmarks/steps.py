@@ -6,9 +6,11 @@
 
 A model is a file, or a shape, a type and a number of layers with random weights. Paths are those of
 tests/support/backends.py. Up to 16 tokens are a decode step with logits for each, and more are a prompt.
+--cached then times the arithmetic alone: the weights are dropped, so that the CPU reads one page of zeros for them all.
 """
 
 import argparse
+import mmap
 import statistics
 import sys
 import time
@@ -43,6 +45,17 @@ def milliseconds(backend: OneSequence, count: int) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
+def show(label: str, backend: OneSequence, counts: list[int], rounds: int) -> None:
+    times = [[milliseconds(backend, count) for count in counts] for _ in range(1 + rounds)][1:]
+    cells = (f"{count}: {statistics.median(own):.2f}" for count, *own in zip(counts, *times, strict=True))
+    print(label, *cells, sep="   ", flush=True)
+
+
+def drop_weights(backend: OneSequence) -> None:
+    weights = next(buffer for buffer in backend.program.buffers if buffer.role == "weights")
+    backend.runner.host_memory(weights).base.base.obj.madvise(mmap.MADV_DONTNEED)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
@@ -50,17 +63,19 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 2, 4, 8, 16])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--profile", action="store_true", help="also show the slowest kernels")
+    parser.add_argument("--cached", action="store_true")
     args = parser.parse_args()
     for path in args.on:
         backend = open_path(models.load(open_model(args.model)).graph, path, max(256, *args.tokens), chunk=1 << 20)
-        rounds = [[milliseconds(backend, count) for count in args.tokens] for _ in range(1 + args.rounds)][1:]
-        cells = (f"{count}: {statistics.median(own):.2f}" for count, *own in zip(args.tokens, *rounds, strict=True))
-        print(backend.config.label, *cells, sep="   ", flush=True)
+        show(backend.config.label, backend, args.tokens, args.rounds)
         for count in args.tokens if args.profile else ():
             with Recorder(backend.executable) as recorder:
                 milliseconds(backend, count)
             kernels = recorder.replay(1)["kernels"][:6]
             print(f"  {count}:", *(f"{each['name']} {1e3 * each['seconds']:.2f}" for each in kernels), sep="  ")
+        if args.cached:
+            drop_weights(backend)
+            show("  cached", backend, args.tokens, args.rounds)
         backend.close()
 
 
