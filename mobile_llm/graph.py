@@ -136,6 +136,7 @@ class Graph:
     buckets: tuple[int, ...] | None = None  # the numbers of tokens to compile for; by default the kernel config's
     least_chunk: int = 0  # so many tokens must fit one prefill batch, since those of a picture see each other
     cached_experts: int | None = None  # of each layer that stay in memory, if the others stream from storage
+    exact: frozenset[str] = frozenset()  # the names of the matrices that prefill must not widen to int8
 
     @cached_property
     def ops(self) -> list[Op]:

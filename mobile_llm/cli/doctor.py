@@ -78,6 +78,7 @@ def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]
     from mobile_llm.engine import supported
     from mobile_llm.engine.loading import default_context
     from mobile_llm.models.shapes import RandomFile
+    from mobile_llm.selection.exact_paths import with_exact_paths
     from mobile_llm.selection.request import Request
     from mobile_llm.selection.streaming import within_memory
     from mobile_llm.weights.gguf_file import GGUFFile
@@ -86,7 +87,8 @@ def request_for(model: str | None, flags: dict[str, Any]) -> Iterator["Request"]
         loaded = models.load(file, flags["context"])
         defaults: Report = {"device": "auto", "kernels": None, "kv": "f16"}
         defaults["context"] = default_context(loaded)
-        yield within_memory(Request(loaded.graph, **defaults | options.given(flags, options.DEVICE)))
+        graph = with_exact_paths(loaded.graph, file.identity)
+        yield within_memory(Request(graph, **defaults | options.given(flags, options.DEVICE)))
 
 
 def system() -> dict[str, str]:

@@ -60,6 +60,7 @@ class Builder:
                 self.users[source].append(op)
         step = Buffer("input", step_bytes(self.buckets[-1], context))
         self.program = Program(config, context, self.pool, step, Buffer("output", 0), config.split, usual_chunk)
+        self.program.exact = graph.exact
         self.nothing = Buffer("constant", 4)  # for the arguments that a kernel's constants leave unused
         self.temporary: set[Buffer] = set()  # these may share their memory
         self.once = Pool().once
@@ -70,7 +71,11 @@ class Builder:
         self.tokens = tokens
         self.bucket = self.program.buckets[tokens] = Bucket()
         self.launches = self.bucket.body
-        yield from (op for op in self.graph.ops if op is not self.graph.head)
+        for op in self.graph.ops:
+            if op is not self.graph.head:
+                self.config = self.program.config_for(op)
+                yield op
+        self.config = self.program.config
         if self.graph.head and not self.prefill:
             self.launches = self.bucket.head
             yield self.graph.head
@@ -161,16 +166,16 @@ class Builder:
         """Says that the last launch changed state."""
         self.bucket.remembering = len(self.launches)
 
-    def forms_for(self, weights: tuple[Tensor, ...]) -> int:
+    def forms_for(self, weights: tuple[Tensor, ...], config: KernelConfig | None = None) -> int:
         """The forms in which products with these weights read their input."""
-        return sum({self.config.input_form(layout_of(weight.type), self.tokens) for weight in weights})
+        return sum({(config or self.config).input_form(layout_of(weight.type), self.tokens) for weight in weights})
 
     def wanted(self, op: Op) -> int:
         """The forms in which the users of a value read it."""
         forms = AS_FLOATS if op in self._kept else 0
         for user in self.users[op]:
             multiplies = user.matrices and user.inputs[0] is op and user is not self.graph.head
-            forms |= self.forms_for(user.matrices) if multiplies else AS_FLOATS
+            forms |= self.forms_for(user.matrices, self.program.config_for(user)) if multiplies else AS_FLOATS
         return forms
 
     def new_floats(self, op: Op) -> Place:

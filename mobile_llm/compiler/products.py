@@ -52,7 +52,7 @@ def _paired(
     pairs = b.scratch("q8", len(layouts) * size)
     for layout in dict.fromkeys(layout for layout in layouts if layout.quant):
         kernel = cpu_products.pair_tokens(b.config, layout)
-        arguments = [b.program.step, count_at, blocks, inputs[2], pairs, layouts.index(layout) * size]
+        arguments: list[Argument] = [b.program.step, count_at, blocks, inputs[2], pairs, layouts.index(layout) * size]
         b.launch(kernel, arguments, lambda n: (-(-blocks // cpu_products.PAIRED_BLOCKS), 1, 1))
     return [*inputs[:2], pairs]
 

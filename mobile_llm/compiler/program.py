@@ -1,7 +1,7 @@
 """A graph made static: the buffers that it needs and the kernels to launch. Nothing here touches a device."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -116,6 +116,7 @@ class Program:
     inputs: list[tuple[Place, Callable[[Batch], Floats | None]]] = field(default_factory=list)
     named_inputs: dict[str, Place] = field(default_factory=dict)
     host_reads_ids: bool = False  # to look embeddings up in the file
+    exact: frozenset[str] = frozenset()  # as the graph's
     widens_in_memory: bool = False  # in prefill, which then has a cost that does not shrink with the prompt
     routes: bool = False  # to experts
     outputs: dict[str, tuple[Place, int]] = field(default_factory=dict)  # with their widths; all but the head
@@ -123,6 +124,10 @@ class Program:
     states: list[StateBuffer] = field(default_factory=list)
     retentions: list[Retention] = field(default_factory=list)  # in the order of the step buffer's page tables
     fetches: list["Fetch"] = field(default_factory=list)  # of all buckets, where experts stream
+
+    def config_for(self, op: Op) -> KernelConfig:
+        exact = self.exact and any(matrix.name in self.exact for matrix in op.matrices)
+        return replace(self.config, widening=False) if exact else self.config
 
     @property
     def launches(self) -> list[Launch]:

@@ -21,6 +21,7 @@ from mobile_llm.models import embedders
 from mobile_llm.models.embedders.prefixes import prefixes_of
 from mobile_llm.power.governor import Governor
 from mobile_llm.runtime.executable import Info
+from mobile_llm.selection.exact_paths import with_exact_paths
 from mobile_llm.selection.loader import Loader
 from mobile_llm.selection.request import Request
 from mobile_llm.text.tokenizer import Tokenizer
@@ -66,7 +67,8 @@ class Embedder:
             self._model = embedders.load(file, context and int(context))
             self.context, self.width = self._model.context, self._model.width
             self.tokenizer, self.prefixes = Tokenizer(file), prefixes_of(file)
-            request = Request(self._model.graph, device, kernels, self.context, "f16", ignore_memory)
+            graph = with_exact_paths(self._model.graph, file.identity)
+            request = Request(graph, device, kernels, self.context, "f16", ignore_memory)
             loader = Loader(request, listeners.notify, listeners.progress, lambda: not governor.refusal())
             opened.callback(loader.close)
             self._session = Session(loader, loader.load_best(), governor, listeners)

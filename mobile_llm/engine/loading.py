@@ -11,6 +11,7 @@ from mobile_llm.engine import supported
 from mobile_llm.models import lora
 from mobile_llm.runtime.executable import Executable
 from mobile_llm.runtime.runner import Progress
+from mobile_llm.selection.exact_paths import with_exact_paths
 from mobile_llm.selection.loader import Loader
 from mobile_llm.selection.request import Request
 from mobile_llm.weights import companions
@@ -50,7 +51,8 @@ def load_model(
     build = models.load if adapter is None else partial(lora.load, path=adapter)
     model = build(file, context, pictures=mmproj_given or _has_projector(file))  # its graph
 
-    loader = make_loader(Request(model.graph, context=context or default_context(model), **settings))
+    graph = with_exact_paths(model.graph, file.identity)
+    loader = make_loader(Request(graph, context=context or default_context(model), **settings))
     opened.callback(loader.close)
     while True:
         choice = loader.select()

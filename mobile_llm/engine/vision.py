@@ -27,6 +27,7 @@ from mobile_llm.models.vit import Projector
 from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.runtime.runner import Runner
 from mobile_llm.selection.budget import weights_in
+from mobile_llm.selection.exact_paths import with_exact_paths
 from mobile_llm.text.messages import PicturePart
 from mobile_llm.text.tokenizer import Tokenizer
 from mobile_llm.weights import companions
@@ -144,6 +145,7 @@ class Vision:
             buckets = capacity, round_up(-(-capacity // projector.merge**2), MERGER_STEP)
             outputs = projector.encoder, projector.merger
             graphs = tuple(Graph({"hidden": op}, (bucket,)) for op, bucket in zip(outputs, buckets, strict=True))
+            graphs = tuple(with_exact_paths(graph, self.open()[0].identity) for graph in graphs)
         try:
             for graph in graphs:
                 session.loader.beside(graph, _context(graph))

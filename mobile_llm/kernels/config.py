@@ -33,6 +33,7 @@ class KernelConfig(ABC):
     split: int  # positions that decode attention deals out to its KV splits at a time; whole pages
     most_splits: int  # of the context in decode attention
     in_groups: bool = False  # a GPU's: sizes are arguments where that saves builds, and prefill has its own kernel
+    widening: bool = True  # off for an operation with a matrix that it would hurt
 
     @property
     def label(self) -> str:

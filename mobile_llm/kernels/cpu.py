@@ -58,7 +58,7 @@ class CPUConfig(KernelConfig):
         return 1 if bucket == 1 else FEW_TOKENS if bucket <= FEW_TOKENS else self.chunk
 
     def widens(self, layout: Layout, bucket: int) -> bool:
-        return bool(self.strips and layout.quant) and bucket > FEW_TOKENS
+        return bool(self.widening and self.strips and layout.quant) and bucket > FEW_TOKENS
 
     def input_form(self, layout: Layout, bucket: int) -> int:
         return abi.AS_FLOATS if self.widens(layout, bucket) else super().input_form(layout, bucket)

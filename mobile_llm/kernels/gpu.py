@@ -214,7 +214,7 @@ class GPUConfig(KernelConfig):
         return 1 if self.dot == "float" else 8
 
     def widens(self, layout: Layout, bucket: int) -> bool:
-        return bucket > FEW_TOKENS and layout.quant is not None
+        return self.widening and bucket > FEW_TOKENS and layout.quant is not None
 
     def input_form(self, layout: Layout, bucket: int) -> int:
         return abi.AS_FLOATS if self.widens(layout, bucket) else super().input_form(layout, bucket)

@@ -16,7 +16,7 @@ from mobile_llm.runtime.gpu_runner import GroupTooLarge
 from mobile_llm.runtime.kernel_executable import KernelExecutable
 from mobile_llm.runtime.numpy_executable import NumpyExecutable
 from mobile_llm.runtime.runner import Progress, no_progress
-from mobile_llm.selection import budget, crash_sentinel, last_choice, streaming
+from mobile_llm.selection import budget, crash_sentinel, exact_paths, last_choice, streaming
 from mobile_llm.selection.background import Preparation
 from mobile_llm.selection.effort import AtStart, Effort
 from mobile_llm.selection.request import Choice, Request
@@ -77,6 +77,7 @@ class Loader:
         self._loaded = choice, executable
         if not selector.failures:
             self._say(choice.notice, crowding, budget.widening_notice(self.request.graph))
+            self._say(exact_paths.notice(self.request.graph, target.config))
             self._say(None if self._moving else streaming.notice(self.request.graph, executable))
             if not remembered:
                 self._keep(choice, nbytes)

@@ -159,7 +159,8 @@ class Check:
         self._launch(work.launches, batch)
         for result, holder in work.results:
             expected, allowed = reference.expect(result)
-            widened = any(self.config.widens(layout_of(weight.type), step.bucket) for weight in result.matrices)
+            config = self.program.config_for(result)
+            widened = any(config.widens(layout_of(weight.type), step.bucket) for weight in result.matrices)
             if mixes := isinstance(result, ops.Experts):
                 allowed = reference.allowed_of_experts(result, widened=widened and not self.config.in_groups)
             elif widened:
