@@ -87,7 +87,8 @@ def parse_prompts(text: str, name: str, folder: Path = Path(), instruction: str 
         if problem := fault_of(fields):
             raise MobileLLMError(f"{name}, line {number}: {problem}")
         try:
-            request, digests = with_pictures_found(instructed(fields, instruction), folder)
+            asked = fields if plain else fields | options_in(line)
+            request, digests = with_pictures_found(instructed(asked, instruction), folder)
         except MobileLLMError as error:
             raise MobileLLMError(f"{name}, line {number}: {error}") from None
         content = fingerprint([content, digests]) if digests else content
@@ -103,6 +104,12 @@ def is_json_lines(text: str, name: str) -> bool:
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     named = Path(name).suffix.lower() in (".jsonl", ".ndjson", ".json")
     return named or all(map(JSON_STRING.fullmatch, lines)) or any(map(JSON_OBJECT.match, lines))
+
+
+def options_in(line: str) -> dict[str, Any]:
+    """Here an infinity is kept, to be used or refused. In the fields that are copied, JSON has no place for it."""
+    fields = json.loads(line, parse_constant=lambda name: None if name == "NaN" else float(name))
+    return {name: fields[name] for name in OPTION_FIELDS if name in fields} if isinstance(fields, dict) else {}
 
 
 def instructed(fields: dict[str, Any], instruction: str) -> dict[str, Any]:

@@ -50,6 +50,12 @@ def test_each_form_of_row(command):
     assert sorted(("user\ne" in each, "shared" in each) for each in command.llm.prompts) == [(0, 1), (0, 1), (1, 0)]
 
 
+def test_an_infinite_option_is_refused_by_name_and_an_infinite_note_is_no_fault(command):
+    write({"prompt": "a", "temperature": float("inf")}, {"prompt": "b", "ratio": float("inf")})
+    status, _, err = command(*BATCH)
+    assert (status, texts()) == (1, ["B"]) and "temperature" in err
+
+
 def test_a_kill_at_any_byte_loses_and_repeats_nothing(command):
     write("é", "é", "b")
     command(*BATCH)
