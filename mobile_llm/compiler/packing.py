@@ -1,5 +1,6 @@
 """Weights on their way into buffers: repacked a slice at a time, so that they are never held twice."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import gguf
 import numpy as np
 
 from mobile_llm.compiler.builder import Builder
+from mobile_llm.compiler.packer import packer_for
 from mobile_llm.compiler.program import Buffer
 from mobile_llm.kernels.config import round_up
 from mobile_llm.weights.quants.layout import Layout, layout_of
@@ -14,6 +16,7 @@ from mobile_llm.weights.quants.types import QUANTS
 from mobile_llm.weights.tensor import Tensor
 
 SLICE_BYTES = 1 << 18  # small enough for the repacking to stay in the processor's cache
+WORTH_COMPILING = 32 << 20  # bytes of one layout and width, from which a compiled packer repays its loading
 MOST_LACKING = 4 * max(layout_of(type).lacking(1) for type in QUANTS)  # bytes that kernels read past a row's end
 
 
@@ -44,21 +47,27 @@ def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piec
         buffer = b.buffer(
             "weights", round_up(stop - start, tile) * layout.row_bytes(cols) + 4 * tile * layout.lacking(cols)
         )
-        buffer.content = lambda: packed(tensors, start, stop, tile)
+        alike[layout, cols] += buffer.nbytes
+        buffer.content = lambda: packed(tensors, start, stop, tile, compiled=alike[layout, cols] >= WORTH_COMPILING)
         return Piece(buffer, layout, start, stop - start)
 
     layout, cols = layout_of(tensors[0].type), tensors[0].cols
     rows, tile = sum(tensor.rows for tensor in tensors), b.config.tile_rows
+    alike: Counter[tuple[Layout, int]] = b.pool.once("packed bytes", Counter)
     starts = range(0, rows, most_rows)
     return b.pool.once((tensors, most_rows), lambda: [piece(start, min(start + most_rows, rows)) for start in starts])
 
 
-def packed(tensors: tuple[Tensor, ...], start: int, stop: int, tile: int) -> Iterator[np.ndarray]:
-    layout = layout_of(tensors[0].type)
-    rows = round_up(SLICE_BYTES // packed_row_bytes(tensors[0]) + 1, tile)
+def packed(tensors: tuple[Tensor, ...], start: int, stop: int, tile: int, *, compiled: bool) -> Iterator[np.ndarray]:
+    layout, row_bytes = layout_of(tensors[0].type), packed_row_bytes(tensors[0])
+    rows = round_up(SLICE_BYTES // row_bytes + 1, tile)
     for first in range(start, stop, rows):
         parts = list(_rows(tensors, first, min(first + rows, stop)))
-        yield layout.pack(parts[0] if len(parts) == 1 else np.concatenate(parts), tile)
+        raw = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if compiled:
+            words = np.empty(round_up(len(raw), tile) * row_bytes, np.uint8)
+            packer_for(layout, tensors[0].cols, tile)(raw, words)
+        yield words if compiled else layout.pack(raw, tile)
 
 
 def rows_to_pack(tensor: Tensor, start: int, stop: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from mobile_llm.kernels.cpu import ENTRY, CPUConfig
 from mobile_llm.kernels.gpu import LARGEST_BUFFER
 from mobile_llm.runtime.runner import Progress, Runner, fill
 from mobile_llm.runtime.threads import ThreadPool
+
+LOADING_THREADS = 4  # a phone's flash is at its fastest with a few reads under way
 
 
 @dataclass
@@ -60,10 +63,14 @@ class CPURunner(Runner):
         made = _arena(weights, huge=True) | _arena([each for each in new if each.role not in ("weights", "state")])
         made |= {buffer: _zeros(buffer.nbytes + SLACK) for buffer in states}
         total, done = sum(buffer.nbytes for buffer in weights), 0
-        for buffer, memory in made.items():
-            fill(memory, buffer)
-            if buffer.role == "weights":
-                progress("Loading weights", done := done + buffer.nbytes, total)
+        for buffer in made.keys() - weights:
+            fill(made[buffer], buffer)
+        with ThreadPoolExecutor(min(self.threads or 1, LOADING_THREADS)) as loaders:
+            try:
+                for buffer, _ in zip(weights, loaders.map(lambda each: fill(made[each], each), weights), strict=True):
+                    progress("Loading weights", done := done + buffer.nbytes, total)
+            finally:
+                loaders.shutdown(cancel_futures=True)
         self._memory = self._memory | made
 
     def release(self, launches: list[Launch], buffers: list[Buffer]) -> None:

@@ -12,9 +12,10 @@ from functools import partial
 import numpy as np
 
 from mobile_llm.compiler.expert_slots import ExpertLayer, Fetch, rows_on
+from mobile_llm.compiler.packer import Bytes, packer_for
 from mobile_llm.compiler.program import Buffer, Extent, Program
 from mobile_llm.kernels.abi import TILE_ROWS, TILE_SLOT, TILE_WORDS
-from mobile_llm.runtime.expert_reads import READ_BYTES, Bytes, Read, Readers, packer_for
+from mobile_llm.runtime.expert_reads import READ_BYTES, Read, Readers
 from mobile_llm.runtime.runner import Runner
 
 DECAY = 0.97  # of an expert's popularity, for each token

@@ -1,32 +1,23 @@
 """Reads rows of weights from storage and repacks them, several at a time."""
 
 import contextlib
-import ctypes
 import mmap
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
-import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from mobile_llm.compiler import packing
-from mobile_llm.device import toolchain
-from mobile_llm.errors import DeviceError
+from mobile_llm.compiler.packer import Bytes, Packer
 from mobile_llm.weights.gguf_file import SECTOR, FileReader
-from mobile_llm.weights.quants.layout import Layout, layout_of
-from mobile_llm.weights.quants.native import pack_source
+from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
 THREADS = 4  # a phone's flash is at its fastest with a few large reads under way
 READ_BYTES = 1 << 20  # the most in one read, if a tile of rows is smaller
 HUGE_PAGE = 2 << 20
-
-Bytes = NDArray[np.uint8]
-Packer = Callable[[Bytes, Bytes], None]  # [rows, row_bytes] of a file, and where their packed form goes
 
 
 @dataclass(frozen=True)
@@ -122,33 +113,3 @@ def _work(reads: queue.SimpleQueue[tuple[Read, Pending] | None]) -> None:
     while job := reads.get():
         job[1].run(job[0], scratch)
         del job
-
-
-@cache
-def packer_for(layout: Layout, cols: int, tile: int) -> Packer:
-    """Compiled, if there is a compiler and the result agrees with NumPy's."""
-
-    def with_numpy(raw: Bytes, destination: Bytes) -> None:
-        packed = layout.pack(raw, tile).reshape(-1).view(np.uint8)
-        destination[: len(packed)] = packed
-
-    def compiled(raw: Bytes, destination: Bytes) -> None:
-        if len(raw) % tile:
-            with_numpy(raw, destination)
-        else:
-            pack(raw.ctypes.data, destination.ctypes.data, len(raw), addresses)
-
-    if clang := toolchain.find_clang():
-        with contextlib.suppress(DeviceError):
-            source, tables = pack_source(layout, cols, tile)  # the tables are cached, and so stay where they are
-            pack = toolchain.load_library(clang, source, ["-x", "c", "-O2"]).pack
-            pack.argtypes, pack.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p), None
-            addresses = (ctypes.c_void_p * len(tables))(*(table.ctypes.data for table in tables))
-            weights, size = gguf.GGML_QUANT_SIZES[layout.type]
-            raw = np.random.default_rng(0).integers(256, size=(2 * tile, cols // weights * size), dtype=np.uint8)
-            found, expected = np.zeros((2, len(raw) * layout.row_bytes(cols)), np.uint8)
-            compiled(raw, found)
-            with_numpy(raw, expected)
-            if np.array_equal(found, expected):
-                return compiled
-    return with_numpy

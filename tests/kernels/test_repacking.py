@@ -8,10 +8,12 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from support.programs import need
 
-from mobile_llm.runtime.expert_reads import packer_for
+from mobile_llm.compiler import packing
+from mobile_llm.compiler.packer import packer_for
 from mobile_llm.weights.quants import dequantize, is_supported, random_rows
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, Q2_0, QUANTS
+from mobile_llm.weights.tensor import Tensor
 
 ALL_TYPES = [*FLOATS, *QUANTS]
 each_type = pytest.mark.parametrize("type", ALL_TYPES, ids=lambda type: type.name)
@@ -84,3 +86,14 @@ def test_the_compiled_repacking_gives_numpys_words(type):
     packer(raw, found)
     assert packer.__name__ == "compiled"
     np.testing.assert_array_equal(found, [*expected, *[7] * 64])
+
+
+@pytest.mark.parametrize("type", [Type.Q4_0, Type.Q6_K, Type.IQ1_S], ids=lambda type: type.name)
+def test_a_large_model_is_loaded_by_the_compiled_packer_to_the_same_bytes(type, monkeypatch):
+    """Two tensors share a tile, and the last tile is not full."""
+    monkeypatch.setattr(packing, "SLICE_BYTES", 1 << 13)
+    weights, size = gguf.GGML_QUANT_SIZES[type]
+    raw = np.random.default_rng(0).integers(64, size=(203, 512 // weights * size), dtype=np.uint8)
+    tensors = tuple(Tensor.from_array("w", type, (len(part), 512), part) for part in (raw[:70], raw[70:]))
+    found, expected = (list(packing.packed(tensors, 0, 203, 32, compiled=how)) for how in (True, False))
+    assert [part.tobytes() for part in found] == [part.tobytes() for part in expected]

@@ -1,4 +1,4 @@
-"""Layout.pack as C, for weights that are repacked while a token waits. It is traced from the types' functions."""
+"""Layout.pack as C. It is traced from the types' functions."""
 
 from dataclasses import dataclass, field
 from functools import partialmethod
