@@ -73,7 +73,8 @@ def _layer(b: Builder, op: "Experts", slots: int, *, filled: bool) -> ExpertLaye
                     slot_bytes = padded * layout.row_bytes(cols)
                     buffer = b.buffer("weights", len(own) * slot_bytes + 4 * tile * layout.lacking(cols))
                     shelves.append(Shelf(matrix, Piece(buffer, layout, first_row, rows), own, padded, slot_bytes))
-                    buffer.content = partial(_content, op, shelves[-1], tile) if filled else None
+                    worth = packing.worth_compiling(b, layout, cols, buffer.nbytes)
+                    buffer.content = partial(_content, op, shelves[-1], tile, worth) if filled else None
     return ExpertLayer(op, slots, shelves)
 
 
@@ -82,7 +83,7 @@ def rows_on(shelf: Shelf, op: "Experts", expert: int) -> range:
     return op.rows_of(expert)[shelf.matrix][shelf.piece.first_row :][: shelf.piece.rows]
 
 
-def _content(op: "Experts", shelf: Shelf, tile: int) -> Iterator[np.ndarray]:
+def _content(op: "Experts", shelf: Shelf, tile: int, worth_compiling: Callable[[], bool]) -> Iterator[np.ndarray]:
     tensor = op.tensors[shelf.matrix]
     for rows in (rows_on(shelf, op, expert) for expert in shelf.slots):
-        yield from packing.packed((tensor,), rows.start, rows.stop, tile)
+        yield from packing.packed((tensor,), rows.start, rows.stop, tile, compiled=worth_compiling())

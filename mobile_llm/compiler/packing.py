@@ -1,7 +1,7 @@
 """Weights on their way into buffers: repacked a slice at a time, so that they are never held twice."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import gguf
@@ -40,6 +40,13 @@ def packed_row_bytes(tensor: Tensor) -> int:
     return layout_of(tensor.type).row_bytes(tensor.cols)
 
 
+def worth_compiling(b: Builder, layout: Layout, cols: int, nbytes: int) -> Callable[[], bool]:
+    """Counts these weights among those that one packer would serve. The answer is known once all are counted."""
+    alike: Counter[tuple[Layout, int]] = b.pool.once("packed bytes", Counter)
+    alike[layout, cols] += nbytes
+    return lambda: alike[layout, cols] >= WORTH_COMPILING
+
+
 def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piece]:
     """Tensors of one layout, one under the other."""
 
@@ -47,13 +54,12 @@ def pieces(b: Builder, tensors: tuple[Tensor, ...], most_rows: int) -> list[Piec
         buffer = b.buffer(
             "weights", round_up(stop - start, tile) * layout.row_bytes(cols) + 4 * tile * layout.lacking(cols)
         )
-        alike[layout, cols] += buffer.nbytes
-        buffer.content = lambda: packed(tensors, start, stop, tile, compiled=alike[layout, cols] >= WORTH_COMPILING)
+        worth = worth_compiling(b, layout, cols, buffer.nbytes)
+        buffer.content = lambda: packed(tensors, start, stop, tile, compiled=worth())
         return Piece(buffer, layout, start, stop - start)
 
     layout, cols = layout_of(tensors[0].type), tensors[0].cols
     rows, tile = sum(tensor.rows for tensor in tensors), b.config.tile_rows
-    alike: Counter[tuple[Layout, int]] = b.pool.once("packed bytes", Counter)
     starts = range(0, rows, most_rows)
     return b.pool.once((tensors, most_rows), lambda: [piece(start, min(start + most_rows, rows)) for start in starts])
 

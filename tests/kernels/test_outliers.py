@@ -2,6 +2,7 @@
 
 import gguf
 import numpy as np
+import pytest
 from gguf import GGMLQuantizationType as Type
 from support.backends import on_paths, open_path
 from support.op_checks import INPUT_ROWS, WIDENED_NOISE, float_tensor, graph_with, kernel_values, random_tensor
@@ -17,7 +18,10 @@ PATHS = on_paths("native", slow=["native:avx-vnni", "arm:dotprod", "arm:i8mm"])
 def products(path, cases):
     """For each (inputs, weights), what prefill gives."""
     watched = [ops.Matmul(ops.Embed(float_tensor(x)), (weights,)) for x, weights in cases]
-    values = kernel_values(open_path(graph_with(watched), path, share=False), watched, TOKENS, [999])
+    backend = open_path(graph_with(watched), path, share=False)
+    if backend.config.in_groups:
+        pytest.skip("test_gpu_prefill.py has those of a GPU, whose exact weights are halves")
+    values = kernel_values(backend, watched, TOKENS, [999])
     return [values[op] for op in watched]
 
 
