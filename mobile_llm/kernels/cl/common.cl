@@ -20,6 +20,9 @@
 #define EACH_OF(i, count, body) PRAGMA(unroll) for (int i = 0; i < (count); i++) { body; }
 #endif
 
+// Over up to 4 tokens. A count that is constant only after inlining would leave a loop, and its arrays in memory.
+#define EACH_TOKEN(i, count, body) EACH_OF(i, 4, if (i < (count)) { body; })
+
 #ifndef bit_field
 #define bit_field(packed, shift, mask) (((shift) >= 0 ? (packed) >> (uint)(shift) : (packed) << (uint)-(shift)) & (mask))
 #endif

@@ -123,5 +123,7 @@ INLINE void dot_tokens(ints *sums, int tokens, const words *q, int count, const 
             uint4 inputs = *(const uint4 *)(x + 12 * t + j);
             sums[t] = (ints)(dot_four(sums[t].lo, low, inputs, largest), dot_four(sums[t].hi, high, inputs, largest));
         }
+        // Else clang loads the block's second half early, and spills it.
+        if (tokens > 1 && j == 0) for (int t = 0; t < tokens; t++) sums[t] = as_ints(settled(as_floats(sums[t])));
     }
 }

@@ -87,9 +87,6 @@ INLINE ints max_ints(ints a, ints b) { return a > b ? a : b; }
 
 #define fetch_line(pointer) __builtin_prefetch(pointer)
 
-// Over up to 4 tokens. A count that is constant only after inlining would leave a loop, and its arrays in memory.
-#define EACH_TOKEN(i, count, body) EACH_OF(i, 4, if (i < (count)) { body; })
-
 // dot_tokens(sums, tokens, q, count, x, largest): to sums[t], add the products of `count` words of quants, none above
 // `largest`, with the words from x + 12 * t on. Most instruction sets make it from a product of one word.
 #define DOT_TOKENS_FROM(dot_rows) \
