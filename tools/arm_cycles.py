@@ -47,7 +47,7 @@ TYPES, ATTENTION = ("Q4_0", "Q4_K", "Q6_K", "Q8_0"), "attention"
 DEPTH = 4096
 SAMPLES, ENOUGH = 7, 1e6  # the most groups of a launch that are traced; the instructions after which no more are
 TAILS = 4  # the activations follow Student's t with this many degrees of freedom
-OUTLIER_EVERY = 800  # columns, as in SmolLM2-1.7B on prose
+SCATTERED_EVERY, RECURRING_EVERY = 800, 500  # columns to an outlier, as in SmolLM2-1.7B
 PREPARING = ("quantize_spans", "attention_pack")  # these run whole, since the next launch's work depends on them
 TOLERANCE = 1.02
 
@@ -92,9 +92,9 @@ class Layer:
         rng = np.random.default_rng(0)
         x = rng.standard_normal((tokens, stride), np.float32)
         if cols == self.hidden:
-            x[rng.random(x.shape) < 1 / OUTLIER_EVERY] = 50
+            x[rng.random(x.shape) < 1 / SCATTERED_EVERY] = 50
         else:
-            x[:, rng.choice(cols, -(-cols // OUTLIER_EVERY))] = 50
+            x[:, rng.choice(cols, -(-cols // RECURRING_EVERY))] = 50
         self.runner.write(buffer, x)
 
     def _launch_paths(self, launch: Launch, extent: Extent) -> Paths:

@@ -10,16 +10,16 @@ from mobile_llm.graph import Floats
 from mobile_llm.kernels import cpu_products
 from mobile_llm.kernels.abi import AS_FLOATS, STEP_TOKENS
 from mobile_llm.kernels.config import round_up
-from mobile_llm.kernels.widening import TILE_TOKENS, spans_bytes
+from mobile_llm.kernels.widening import OUTLIER_RATIO, TILE_TOKENS, spans_bytes
 from mobile_llm.weights.quants.layout import BLOCK, Layout
 
 
-def with_spans(b: Builder, inputs: list[Argument], cols: int) -> list[Argument]:
+def with_spans(b: Builder, inputs: list[Argument], cols: int, outlier_ratio: int) -> list[Argument]:
     """INPUTS of common.cl whose floats are also quantised, for products that widen their weights."""
     tokens = b.config.q8_tokens(b.tokens)
     spans = b.scratch("q8", spans_bytes(cols, tokens))
     kernel = cpu_products.converter(b.config, "quantize_spans", Q8_TOKENS=tokens, ROUTED=False, GATHERED=False)
-    arguments = [b.program.step, STEP_TOKENS, cols, *inputs[:2], spans, b.nothing]
+    arguments = [b.program.step, STEP_TOKENS, cols, *inputs[:2], spans, b.nothing, outlier_ratio]
     b.launch(kernel, arguments, lambda n: (1, -(-n.tokens // TILE_TOKENS), 1))
     return [*inputs[:2], spans]
 
@@ -30,7 +30,7 @@ def quantize_tiles(
     """The rows of the experts' tiles as spans: from the same rows of x, or from the tokens that `sources` names."""
     constants = {"Q8_TOKENS": tiles.q8_rows, "ROUTED": True, "GATHERED": sources is not None}
     kernel, most = cpu_products.converter(b.config, "quantize_spans", **constants), cpu_products.MOST_TOKENS
-    arguments = [tiles.buffer, 0, cols, *x, spans, sources or b.nothing]
+    arguments = [tiles.buffer, 0, cols, *x, spans, sources or b.nothing, OUTLIER_RATIO]
     b.launch(
         kernel, arguments, lambda n: (1, -(-min(n.tokens * tiles.used, most) // TILE_TOKENS), tiles.count(n.tokens))
     )

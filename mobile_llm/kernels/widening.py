@@ -8,6 +8,8 @@ docs/contributing/cpu-kernels.md has the reasons.
 
 SPAN = 256  # columns under one scale; 256 * 127 * 127 is just under 2^22
 OUTLIER_RATIO = 16  # an outlier is above this many times its token's mean magnitude
+# On a CPU, for a norm's result: its large values recur in a few columns, whose exact weights stay at hand.
+NORM_OUTLIER_RATIO = 8
 # A row's span takes a further pass if its peak is above this many times the geometric mean of its groups' peaks.
 # The groups that far below the peak are then the quiet ones.
 QUIET_RATIO = 6
@@ -21,11 +23,11 @@ NOISE_LIMIT = 0.08
 TILE_TOKENS = 8
 TILE_BYTES = TILE_TOKENS * (SPAN + 8)
 
-MACROS = {"SPAN": SPAN, "OUTLIER_RATIO": OUTLIER_RATIO, "QUIET_RATIO": QUIET_RATIO}
+MACROS = {"SPAN": SPAN, "LEAST_OUTLIER_RATIO": NORM_OUTLIER_RATIO, "QUIET_RATIO": QUIET_RATIO}
 MACROS |= {"TILE_TOKENS": TILE_TOKENS, "TILE_BYTES": TILE_BYTES}
 
 
 def spans_bytes(cols: int, tokens: int) -> int:
-    """With the lists of outliers. Fewer than cols / OUTLIER_RATIO values can be that far above the mean."""
+    """With the lists of outliers. Fewer than cols / r values can be r times the mean."""
     tiles = -(-tokens // TILE_TOKENS)
-    return tiles * (-(-cols // SPAN) * TILE_BYTES + TILE_TOKENS * 8 * (cols // OUTLIER_RATIO + 2))
+    return tiles * (-(-cols // SPAN) * TILE_BYTES + TILE_TOKENS * 8 * (cols // NORM_OUTLIER_RATIO + 2))

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.backends import on_paths, open_path
-from support.op_checks import INPUT_ROWS, WIDENED_NOISE, float_tensor, graph_with, kernel_values, random_tensor
+from support.op_checks import (
+    INPUT_ROWS,
+    WIDENED_NOISE,
+    float_tensor,
+    graph_with,
+    kernel_values,
+    random_tensor,
+    rms_error,
+)
 
 from mobile_llm.compiler import ops
 from mobile_llm.weights.tensor import Tensor
@@ -54,6 +62,21 @@ def test_more_huge_activations_than_are_set_apart_cost_only_the_usual_noise(path
         row[rng.choice(COLS, COLS // (15, 8, 2)[token % 3], replace=False)] *= 1000
     weights = random_tensor(Type.Q4_0, ROWS, COLS, rng)
     assert worst_token(products(path, [(x, weights)])[0], x, weights, True) < 2 * WIDENED_NOISE
+
+
+@PATHS
+def test_after_a_norm_values_at_12_times_the_mean_are_set_apart_too(path):
+    """One in each span, on a weight of zero: left among the rest, they would triple the noise of rounding them."""
+    if not path.startswith(("native", "arm")):
+        pytest.skip("on a GPU they would cost too much")
+    rng = np.random.default_rng(4)
+    x, floats = rng.standard_normal((INPUT_ROWS, COLS), np.float32), rng.standard_normal((ROWS, COLS), np.float32)
+    x[:, ::256], floats[:, ::256] = 10, 0
+    weights = Tensor.from_array("w", Type.Q8_0, floats.shape, gguf.quants.quantize(floats, Type.Q8_0))
+    product = ops.Matmul(ops.Norm(ops.Embed(float_tensor(x)), np.ones(COLS, np.float32), 0.0), (weights,))
+    actual = kernel_values(open_path(graph_with([product]), path, share=False), [product], TOKENS, [999])[product]
+    normed = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True))
+    assert rms_error(actual, normed[TOKENS] @ weights.floats().T) < 0.013
 
 
 @PATHS

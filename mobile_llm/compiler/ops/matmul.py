@@ -14,6 +14,7 @@ from mobile_llm.compiler.packing import Piece, packed_row_bytes, pieces, rows_th
 from mobile_llm.compiler.program import Argument, Place
 from mobile_llm.graph import Floats, Op, node
 from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8
+from mobile_llm.kernels.widening import NORM_OUTLIER_RATIO, OUTLIER_RATIO
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
@@ -93,7 +94,8 @@ def cpu_inputs(b: Builder, x: Op, weights: tuple[Tensor, ...]) -> list[Argument]
     """As `product_inputs`, with int8 spans in place of q8 blocks where the weights are widened."""
     inputs = product_inputs(b, x, b.forms_for(weights))
     widened = any(b.config.widens(layout_of(weight.type), b.tokens) for weight in weights)
-    return products.with_spans(b, inputs, x.width) if widened else inputs
+    outlier_ratio = NORM_OUTLIER_RATIO if isinstance(x, rowwise.Norm) else OUTLIER_RATIO
+    return products.with_spans(b, inputs, x.width, outlier_ratio) if widened else inputs
 
 
 def product_inputs(b: Builder, x: Op, forms: int) -> list[Argument]:

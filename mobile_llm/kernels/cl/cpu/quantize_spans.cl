@@ -42,14 +42,14 @@ INLINE float mean_magnitude(const float *x, int cols) {
 // `cols` is a multiple of 32, as every quantised row is. If ROUTED, `step` lists the experts' tiles (compiler/tiles.py),
 // and if GATHERED too, `sources` has the token of each of their rows.
 KERNEL void quantize_spans(GROUP_IDS const int *step, int count_at, int cols, const float *x_floats, int x_stride, char *spans,
-                           const int *sources) {
+                           const int *sources, int outlier_ratio) {
     float rest[SPAN];
     const int *experts_tile = step + group_z * TILE_WORDS;
     int start = ROUTED ? experts_tile[TILE_FIRST] : 0, end = start + (ROUTED ? experts_tile[TILE_ROWS] : step[count_at]);
     start += group_y * TILE_TOKENS;
     for (int token = start; token < MIN(start + TILE_TOKENS, end); token++) {
         const float *row = x_floats + (GATHERED ? sources[token] : token) * x_stride;
-        float limit = OUTLIER_RATIO * mean_magnitude(row, cols) + 1e-30f;
+        float limit = outlier_ratio * mean_magnitude(row, cols) + 1e-30f;
         Outlier *list = outliers_of(spans, Q8_TOKENS, cols, token);
         int found = 0, own = token % TILE_TOKENS;
         for (int first = 0; first < cols; first += SPAN) {

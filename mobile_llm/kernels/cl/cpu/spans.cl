@@ -7,7 +7,7 @@ typedef struct { int column; float value; } Outlier;  // the first of a list has
 #define tile_scales(tile) ((float *)((tile) + TILE_TOKENS * SPAN))
 #define tile_sums(tile) ((int *)tile_scales(tile) + TILE_TOKENS)
 #define outliers_of(spans, room, cols, token) ((Outlier *)tile_of(spans, room, CEIL_DIV(cols, SPAN), 0) \
-    + (token) * ((cols) / OUTLIER_RATIO + 2))
+    + (token) * ((cols) / LEAST_OUTLIER_RATIO + 2))
 
 // VECTOR rows of one span as int8. The instruction set's file orders the bytes and scales, and has these functions:
 //     store_run(strip, run, first, second)    8 columns, as two words of 4
