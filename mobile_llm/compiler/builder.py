@@ -29,11 +29,9 @@ from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8
 from mobile_llm.kernels.config import FEW_TOKENS, KernelConfig, round_up
 from mobile_llm.kernels.gpu import LARGEST_BUFFER
 from mobile_llm.kernels.source import Kernel
-from mobile_llm.weights.quants.layout import layout_of
-from mobile_llm.weights.quants.types import QUANTS
+from mobile_llm.weights.quants.layout import LONGEST_STEP, layout_of
 from mobile_llm.weights.tensor import Tensor
 
-LONGEST_STEP = max(layout_of(type).step for type in QUANTS)  # a padded row reads this far into the activations
 WANTED_PAGES = 8  # of a state that takes one a sequence: its heads are split so that checkpoints and company fit
 
 

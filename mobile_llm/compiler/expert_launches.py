@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from mobile_llm.compiler import gpu_products, products
-from mobile_llm.compiler.builder import LONGEST_STEP, Builder, float_stride
+from mobile_llm.compiler.builder import Builder, float_stride
 from mobile_llm.compiler.expert_slots import DOWN, GATE, UP, Fetch, Shelf, expert_layer
 from mobile_llm.compiler.ops import rowwise
 from mobile_llm.compiler.program import Argument, Buffer, Role
@@ -18,7 +18,7 @@ from mobile_llm.kernels.abi import AS_FLOATS, AS_Q8, Q8_WORDS, TILE_FIRST, TILE_
 from mobile_llm.kernels.baseline import BaselineConfig
 from mobile_llm.kernels.config import FEW_TOKENS, round_up
 from mobile_llm.kernels.cpu import CPUConfig
-from mobile_llm.weights.quants.layout import Layout, layout_of
+from mobile_llm.weights.quants.layout import LONGEST_STEP, Layout, layout_of
 
 if TYPE_CHECKING:
     from mobile_llm.compiler.ops.experts import Experts

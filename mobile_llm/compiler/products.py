@@ -48,8 +48,9 @@ def _paired(
     b: Builder, inputs: list[Argument], layouts: tuple[Layout, ...], cols: int, count_at: int
 ) -> list[Argument]:
     """Each type of weights has its own pairs of tokens, in the place of the first part with that type."""
-    blocks, size = cols // BLOCK, cpu_products.pairs_bytes(cols)
-    pairs = b.scratch("q8", len(layouts) * size)
+    size, pairs = cpu_products.pairs_bytes(cols), b.once("token pairs", lambda: b.buffer("q8", 0))
+    pairs.nbytes = max(pairs.nbytes, len(layouts) * size)
+    blocks = round_up(cols, max(layout.step for layout in layouts)) // BLOCK  # a step may reach past the row
     for layout in dict.fromkeys(layout for layout in layouts if layout.quant):
         kernel = cpu_products.pair_tokens(b.config, layout)
         arguments: list[Argument] = [b.program.step, count_at, blocks, inputs[2], pairs, layouts.index(layout) * size]

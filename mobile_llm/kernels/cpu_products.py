@@ -8,9 +8,10 @@ from mobile_llm.kernels.cpu import CPUConfig
 from mobile_llm.kernels.library import unpacker
 from mobile_llm.kernels.source import CL, Constants, Kernel, defines, read, renamed
 from mobile_llm.kernels.widening import TILE_TOKENS
-from mobile_llm.weights.quants.layout import BLOCK, Layout
+from mobile_llm.weights.quants.layout import BLOCK, LONGEST_STEP, Layout
 
 MOST_TOKENS = 256  # of a group, whose sums are on the stack
+LARGEST_PAIR = 11 * 16  # bytes of a TokenPair, with two scales a block and minima
 PAIRED_BLOCKS = 32  # of a group of pair_tokens
 
 
@@ -29,7 +30,7 @@ def converter(config: KernelConfig, name: str, **constants: int) -> Kernel:
 
 def pairs_bytes(cols: int) -> int:
     """Of a step's tokens, for any one type of weights."""
-    return cols // BLOCK * FEW_TOKENS // 2 * 11 * 16
+    return round_up(cols, LONGEST_STEP) // BLOCK * FEW_TOKENS // 2 * LARGEST_PAIR
 
 
 def pair_tokens(config: KernelConfig, layout: Layout) -> Kernel:

@@ -17,6 +17,7 @@ from support.op_checks import (
 )
 
 from mobile_llm.compiler import ops
+from mobile_llm.graph import Graph
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.quants.types import FLOATS, QUANTS
 from mobile_llm.weights.tensor import Tensor
@@ -146,3 +147,16 @@ def test_a_step_of_any_size_has_a_single_token_s_bits(path):
     for size in range(2, 17):
         together = kernel_values(backend, watched, tokens, [size])
         assert [op.weights[0].type.name for op in watched if not np.array_equal(together[op], alone[op])] == [], size
+
+
+@on_paths(slow=["arm:i8mm"])
+def test_a_row_s_missing_block_meets_nothing_that_another_product_left(path):
+    """Each type lays the tokens out in its own way, in the same memory."""
+    rng = np.random.default_rng(6)
+    x = ops.Embed(float_tensor(np.where(np.arange(96) % 32, -1.0, 127) * np.ones((INPUT_ROWS, 1))))  # codes of 0xFF
+    first, second = (ops.Matmul(x, (random_tensor(type, 96, 96, rng),)) for type in (Type.Q4_1, Type.Q4_0))
+    backend = open_path(Graph({"second": second, "first": first}), path)
+    for _ in range(2):
+        backend.submit(TOKENS[:16], 0, whole=True)
+        for name, op in (("first", first), ("second", second)):
+            assert worst_error(backend.outputs[name], x.table.floats()[:16] @ op.weights[0].floats().T) < TIGHT

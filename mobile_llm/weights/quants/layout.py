@@ -103,6 +103,9 @@ def layout_of(type: Type) -> Layout:
     return Layout(type, quant, step, words, header, first_slot)
 
 
+LONGEST_STEP = max(layout_of(type).step for type in QUANTS)  # a padded row reads this far into the activations
+
+
 def is_widened(type: Type) -> bool:
     """Whether its quants take more bits in memory than in the file."""
     layout = layout_of(type)
