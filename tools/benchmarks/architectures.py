@@ -92,7 +92,7 @@ def main():
             program = native.compile(models.load(GGUFFile(path)).graph, PROMPT, "f16")
             backend = native.open().load(program)
             rounds = [
-                [ours(backend, PROMPT, PROMPT), ours(backend, TOKENS, 1), *theirs(path, native.threads)]
+                [ours(backend, PROMPT, PROMPT), ours(backend, TOKENS, 1), *theirs(path, backend.runner.threads)]
                 for _ in range(ROUNDS)
             ]
             backend.close()
