@@ -89,7 +89,12 @@ class RandomFile(GGUFFile):
     def write(self, path: Path) -> None:
         """Save it as a GGUF file, which llama.cpp loads too."""
         writer = gguf.GGUFWriter(path, self.metadata["general.architecture"])
-        adders: dict[type, Any] = {str: writer.add_string, int: writer.add_uint32, float: writer.add_float32}
+        adders: dict[type, Any] = {
+            bool: writer.add_bool,
+            str: writer.add_string,
+            int: writer.add_uint32,
+            float: writer.add_float32,
+        }
         for key, value in self.metadata.items():
             if key != "general.architecture":
                 plain = value.tolist() if isinstance(value, np.ndarray) else value
