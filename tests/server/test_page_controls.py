@@ -130,7 +130,8 @@ def test_a_full_context_is_named(page):
 
 def test_the_end_of_the_chat_stays_in_sight_when_the_keyboard_opens(page):
     page.ask("Go", "line\n\n" * 40)
-    page.driver.execute_script(f"document.body.style.height = '{HEIGHT // 2}px'")
+    late_event = "document.querySelector('main').dispatchEvent(new Event('scroll'))"
+    page.driver.execute_script(f"document.body.style.height = '{HEIGHT // 2}px'; {late_event}")
     gap = "const all = document.querySelector('main'); return all.scrollHeight - all.scrollTop - all.clientHeight"
     assert eventually(lambda: page.driver.execute_script(gap) < 2)
     assert page.driver.execute_script("return document.documentElement.scrollWidth") == WIDTH

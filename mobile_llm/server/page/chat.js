@@ -24,6 +24,7 @@ let changes = {}; // to the settings of a chat that the server does not have yet
 let connection = null; // the AbortController of the request that is bringing the chat's events
 let sending = false; // the server has not taken the question yet
 let atEnd = true; // the reader has not scrolled up
+let lastTop = 0;
 let tapped = -Infinity;
 let poll, unsavedPoll;
 
@@ -104,7 +105,9 @@ function show(next) {
 
 // Keeps the end of the chat in sight as it grows, and as the keyboard takes its room.
 function follow() {
-  if (atEnd) $("messages").scrollTop = $("messages").scrollHeight;
+  if (!atEnd) return;
+  $("messages").scrollTop = $("messages").scrollHeight;
+  lastTop = $("messages").scrollTop;
 }
 
 // Shows a chat, and the reply that is being written in it. `accepted` is called once the server has taken the request.
@@ -257,7 +260,9 @@ $("unlock").onsubmit = guarded(async (event) => {
   await start();
 });
 $("messages").onscroll = ({ target }) => {
-  atEnd = target.scrollHeight - target.scrollTop - target.clientHeight < 60;
+  // The event for our own scrolling can come after the keyboard has taken the end out of sight.
+  atEnd = (atEnd && target.scrollTop >= lastTop) || target.scrollHeight - target.scrollTop - target.clientHeight < 60;
+  lastTop = target.scrollTop;
 };
 new ResizeObserver(follow).observe($("messages"));
 document.addEventListener("offline-server", () => pollIn(BUSY_POLL_MS));
