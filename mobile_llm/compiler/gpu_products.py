@@ -133,7 +133,8 @@ def matmul(
     b: Builder, spans: Spans, parts: list[Piece], result: list[Argument], bias: Floats | None = None, scale: float = 1.0
 ) -> None:
     """Each part is widened and multiplied a slab of rows at a time, in scratch memory that all the layers share."""
-    config, cols, b.program.widens_in_memory = _config(b), spans.cols, True
+    b.program.widens_in_memory = True
+    config, cols = _config(b), spans.cols
     ragged = any(part.rows % 4 or part.first_row % 4 for part in parts)
     (kernel, shape), tile = gpu_products.matmul(config, ragged), config.row_tile
     wide, exact = b.once("widened", lambda: (b.buffer("q8", 0), b.buffer("floats", 0)))

@@ -73,7 +73,9 @@ def packed(tensors: tuple[Tensor, ...], start: int, stop: int, tile: int, *, com
         if compiled:
             words = np.empty(round_up(len(raw), tile) * row_bytes, np.uint8)
             packer_for(layout, tensors[0].cols, tile)(raw, words)
-        yield words if compiled else layout.pack(raw, tile)
+            yield words
+        else:
+            yield layout.pack(raw, tile)
 
 
 def rows_to_pack(tensor: Tensor, start: int, stop: int) -> np.ndarray:

@@ -20,8 +20,7 @@ from mobile_llm.kernels.cpu import ENTRY, CPUConfig
 from mobile_llm.kernels.gpu import LARGEST_BUFFER
 from mobile_llm.runtime.runner import Progress, Runner, fill
 from mobile_llm.runtime.threads import ThreadPool
-
-LOADING_THREADS = 4  # a phone's flash is at its fastest with a few reads under way
+from mobile_llm.weights.gguf_file import READ_THREADS
 
 
 @dataclass
@@ -65,7 +64,7 @@ class CPURunner(Runner):
         total, done = sum(buffer.nbytes for buffer in weights), 0
         for buffer in made.keys() - weights:
             fill(made[buffer], buffer)
-        with ThreadPoolExecutor(min(self.threads or 1, LOADING_THREADS)) as loaders:
+        with ThreadPoolExecutor(min(self.threads or 1, READ_THREADS)) as loaders:
             try:
                 for buffer, _ in zip(weights, loaders.map(lambda each: fill(made[each], each), weights), strict=True):
                     progress("Loading weights", done := done + buffer.nbytes, total)

@@ -11,11 +11,10 @@ import numpy as np
 
 from mobile_llm.compiler import packing
 from mobile_llm.compiler.packer import Bytes, Packer
-from mobile_llm.weights.gguf_file import SECTOR, FileReader
+from mobile_llm.weights.gguf_file import READ_THREADS, SECTOR, FileReader
 from mobile_llm.weights.quants.layout import layout_of
 from mobile_llm.weights.tensor import Tensor
 
-THREADS = 4  # a phone's flash is at its fastest with a few large reads under way
 READ_BYTES = 1 << 20  # the most in one read, if a tile of rows is smaller
 HUGE_PAGE = 2 << 20
 
@@ -41,7 +40,7 @@ class Readers:
     def __init__(self) -> None:
         self._reads: queue.SimpleQueue[tuple[Read, Pending] | None] = queue.SimpleQueue()
         self._pending = Pending()
-        for _ in range(THREADS):
+        for _ in range(READ_THREADS):
             threading.Thread(target=_work, args=[self._reads], name="mobile-llm-reads", daemon=True).start()
 
     def start(self, reads: Iterable[Read]) -> None:
@@ -63,7 +62,7 @@ class Readers:
 
     def close(self) -> None:
         self._pending.cancelled = True
-        for _ in range(THREADS):
+        for _ in range(READ_THREADS):
             self._reads.put(None)
 
     __del__ = close

@@ -21,6 +21,7 @@ from mobile_llm.weights.split import part_names
 from mobile_llm.weights.tensor import Tensor
 
 SECTOR = 4096  # bytes; a direct read's place, length and memory are multiples of this
+READ_THREADS = 4  # a phone's flash is at its fastest with a few large reads under way
 KINDS = {
     bool: "true or false",
     int: "a whole number",
